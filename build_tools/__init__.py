@@ -1,0 +1,1 @@
+"""Tools that assemble the fork from upstream's wheel, and turn it into a pull request."""

@@ -1,0 +1,38 @@
+"""Edits that make the fork installable. They never go upstream."""
+
+from ..editing import Edit
+
+EDITS = [
+    Edit(
+        why="compare versions without the fork's local part",
+        file="transformer_engine/common/__init__.py",
+        mentions="importlib.metadata",
+        action="replace",
+        text="""
+            from importlib.metadata import PackageNotFoundError, distribution
+        """,
+        hashes=("190b59299ead",),
+    ),
+    Edit(
+        why="define the version that is compared",
+        file="transformer_engine/common/__init__.py",
+        scope="decode_cudnn_version",
+        action="before",
+        text='''
+            def version(package: str) -> str:
+                """Release of an installed package: 2.21.0+dcp.1 goes with the 2.21.0 core."""
+                return distribution(package).version.partition("+")[0]
+
+
+        ''',
+        hashes=("32da581a52bc",),
+    ),
+    Edit(
+        why="load pip's CUDA libraries before the core library needs them",
+        file="transformer_engine/__init__.py",
+        mentions="transformer_engine.common",
+        action="before",
+        text="import torch  # Loads libnccl.so.2, which the core library links to.",
+        hashes=("3a60137cfac7",),
+    ),
+]

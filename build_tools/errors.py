@@ -1,0 +1,5 @@
+"""The error that the build tools show to the user, without a traceback."""
+
+
+class BuildError(Exception):
+    """Something is wrong, and the message says how to fix it."""

@@ -1,0 +1,33 @@
+# Sourced: activate a virtual environment that holds this checkout's fork, setting up what is
+# missing. It lives outside the checkout, as its first build compiles upstream's extension.
+
+te_root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
+te_venv="${TE_VENV:-${XDG_CACHE_HOME:-$HOME/.cache}/transformer-engine-dcp/venv}"
+
+# te_step NAME INPUTS COMMAND...: run COMMAND, unless it has succeeded on the same INPUTS.
+te_step() {
+    local stamp="$te_venv/$1.sha256" digest
+    digest="$(cd "$te_root" && find $2 -type f ! -name '*.pyc' | sort | xargs sha256sum | sha256sum)"
+    if [ "$(cat "$stamp" 2>/dev/null)" != "$digest" ]; then
+        rm -f "$stamp"
+        "${@:3}" >&2
+        echo "$digest" >"$stamp"
+    fi
+}
+
+te_install() {
+    echo "Installing the fork. The first time, upstream's extension takes 10 to 20 minutes to compile."
+    NVTE_BUILD_USE_NVIDIA_WHEELS=1 NVTE_WITH_NCCL_EP=0 NVTE_PYTORCH_FORCE_BUILD=TRUE \
+        NVTE_NO_LOCAL_VERSION=1 MAX_JOBS="${MAX_JOBS:-$(nproc)}" \
+        python -m pip install --no-build-isolation --no-cache-dir "$te_root"
+}
+
+[ -x "$te_venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$te_venv"
+. "$te_venv/bin/activate"
+te_step requirements build_tools/requirements.txt \
+    python -m pip install -r "$te_root/build_tools/requirements.txt"
+te_step fork "setup.py 3rdparty/transformer_engine.txt build_tools transformer_engine" te_install
+
+# Otherwise TE loads a system cuDNN beside torch's, which switches fused attention off.
+CUDNN_HOME="$(echo "$te_venv"/lib/python*/site-packages/nvidia/cudnn)"
+export CUDNN_HOME

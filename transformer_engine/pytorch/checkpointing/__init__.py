@@ -1,0 +1,1 @@
+"""Saving and restoring the FP8 state of Transformer Engine modules."""
