@@ -29,9 +29,11 @@ try:
         )
     # pip asks for dist_info before it compiles any dependency, so this is the time to fail.
     if {"dist_info", "bdist_wheel", "install"} & set(sys.argv):
-        pin.fetch_wheel()
+        assemble.package_files(pin.fetch_wheel())
         if os.getenv("NVTE_SKIP_PREFLIGHT") != "1":
             preflight.check(UPSTREAM)
+    # Metadata in the checkout itself would hide the installed package's from Python started there.
+    os.makedirs("build", exist_ok=True)
     setup(
         name="transformer_engine",
         version=f"{UPSTREAM}+dcp.{FORK_RELEASE}",
@@ -50,6 +52,12 @@ try:
             "jax": [f"transformer_engine_jax=={UPSTREAM}"],
             "pytorch": [],
         },
+        entry_points={
+            "console_scripts": [
+                "te-checkpoint = transformer_engine.pytorch.checkpointing.cli.__main__:main"
+            ]
+        },
+        options={"egg_info": {"egg_base": "build"}},
         cmdclass={"build_py": Assemble},
     )
 except BuildError as error:

@@ -17,10 +17,11 @@ class Edit:
     """One change to one file.
 
     The target is the class or function named `scope`. With `mentions`, it is the one statement
-    directly in that scope which uses that name; with no scope, the one such import. In a file that
-    is not Python, it is the one line that holds `mentions`.
+    directly in that scope which uses that name; with no scope, the one such statement outside any
+    definition. In a file that is not Python, it is the one line that holds `mentions`.
 
     `hashes` are those of the target's text in the upstream versions that the edit was checked on.
+    They are None only for an edit to a file of ours, or for a line added to a list of upstream's.
     """
 
     why: str
@@ -29,7 +30,7 @@ class Edit:
     text: str = ""
     scope: str = ""
     mentions: str = ""
-    hashes: tuple[str, ...] = ()
+    hashes: tuple[str, ...] | None = ()
 
     def __str__(self) -> str:
         target = " at ".join(filter(None, (self.scope, self.mentions)))
@@ -65,7 +66,7 @@ def apply(edit: Edit, source: str) -> str:
         start, end = found[0], found[0] + 1
 
     digest = hashlib.sha256("".join(lines[start:end]).encode()).hexdigest()[:12]
-    if digest not in edit.hashes:
+    if edit.hashes is not None and digest not in edit.hashes:
         raise BuildError(f"its target has changed, and now has the hash {digest}.")
 
     indent = _indent(lines[start])
@@ -98,7 +99,7 @@ def _find_statement(edit: Edit, tree: ast.Module) -> ast.stmt:
     if not edit.mentions:
         return found[0]
     if not edit.scope:
-        body = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
+        body = [node for node in body if not isinstance(node, Definition)]
     statements = [node for node in body if edit.mentions in _names(node)]
     _require_one(statements)
     return statements[0]

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.metadata
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -40,6 +41,7 @@ class Stack:
     torch_version: str
     cuda_version: str | None
     torch_folder: Path
+    torch_requirements: tuple[str, ...] = ()
 
     @property
     def cuda_major(self) -> str:
@@ -48,6 +50,11 @@ class Stack:
     @property
     def nvidia_folder(self) -> Path:
         return self.torch_folder.parent / "nvidia"
+
+    def pins_below(self, package: str, minimum: tuple[int, int]) -> bool:
+        """Whether pip will put an older version back, whatever is installed now."""
+        pins = (re.match(rf"{package}\S*==(\d+)\.(\d+)", line) for line in self.torch_requirements)
+        return any(pin and (int(pin[1]), int(pin[2])) < minimum for pin in pins)
 
     def install_command(self, package: str) -> str:
         if self.cuda_major == "12":
@@ -67,7 +74,8 @@ def check(upstream_version: str) -> None:
             f"PyTorch does not import ({error}). If it is installed, pass --no-build-isolation to"
             f" pip. Otherwise run: {KNOWN_GOOD_TORCH}"
         ) from None
-    stack = Stack(torch.__version__, torch.version.cuda, Path(torch.__file__).parent)
+    requirements = tuple(importlib.metadata.requires("torch") or ())
+    stack = Stack(torch.__version__, torch.version.cuda, Path(torch.__file__).parent, requirements)
     problems = list(torch_problems(stack))
     if not problems:
         problems += library_problems(stack)
@@ -103,12 +111,21 @@ def library_problems(stack: Stack) -> Iterator[str]:
     # torch has loaded these already, and Transformer Engine gets the same copies.
     if _load("libnccl.so.2") is None:
         yield f"libnccl is missing. Run: {stack.install_command('nvidia-nccl')}"
-    cudnn = _load("libcudnn.so.9")
-    if cudnn is None or cudnn.cudnnGetVersion() < MIN_CUDNN:
-        yield f"cuDNN 9.12 or newer is needed. Run: {stack.install_command('nvidia-cudnn')}"
-    if stack.cuda_major == "13" and not hasattr(_load("libcublasLt.so.13"), CUBLAS_SYMBOL):
+    cudnn, upgrade = _load("libcudnn.so.9"), stack.install_command("nvidia-cudnn")
+    if stack.pins_below("nvidia-cudnn", (9, 12)):
         yield (
-            f"cuBLAS 13.2 or newer is needed, and torch {stack.torch_version} loads an older one."
+            "cuDNN 9.12 or newer is needed, but pip restores the older one that torch"
+            f" {stack.torch_version} pins at every install. Fix anything else in this list, and"
+            f" run: NVTE_SKIP_PREFLIGHT=1 pip install --no-build-isolation . && {upgrade}"
+        )
+    elif cudnn is None or cudnn.cudnnGetVersion() < MIN_CUDNN:
+        yield f"cuDNN 9.12 or newer is needed. Run: {upgrade}"
+    if stack.cuda_major == "13" and (
+        stack.pins_below("cuda-toolkit", (13, 1))
+        or not hasattr(_load("libcublasLt.so.13"), CUBLAS_SYMBOL)
+    ):
+        yield (
+            f"cuBLAS 13.2 or newer is needed, and torch {stack.torch_version} brings an older one."
             f" Run: {KNOWN_GOOD_TORCH}"
         )
 
@@ -127,7 +144,10 @@ def compile_problems(stack: Stack) -> Iterator[str]:
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         yield "Python.h is missing. Run: apt-get install python3-dev"
     if os.getenv("NVTE_WITH_NCCL_EP") is None:
-        yield "The extension must be built without NCCL EP. Run: export NVTE_WITH_NCCL_EP=0"
+        yield (
+            "Upstream builds its NCCL expert parallelism by default, which the fork is not tested"
+            " with. Set the variable to 1 if you need it. Run: export NVTE_WITH_NCCL_EP=0"
+        )
     in_git_tree = any(
         (folder / ".git").exists() for folder in Path(tempfile.gettempdir(), "x").parents
     )

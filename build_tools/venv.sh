@@ -16,7 +16,7 @@ te_step() {
 }
 
 te_install() {
-    echo "Installing the fork. The first time, upstream's extension takes 10 to 20 minutes to compile."
+    echo "Installing the fork. The first time, upstream's extension takes up to 20 minutes to compile."
     NVTE_BUILD_USE_NVIDIA_WHEELS=1 NVTE_WITH_NCCL_EP=0 NVTE_PYTORCH_FORCE_BUILD=TRUE \
         NVTE_NO_LOCAL_VERSION=1 MAX_JOBS="${MAX_JOBS:-$(nproc)}" \
         python -m pip install --no-build-isolation --no-cache-dir "$te_root"

@@ -16,7 +16,7 @@ EDITS = [
     Edit(
         why="define the version that is compared",
         file="transformer_engine/common/__init__.py",
-        scope="decode_cudnn_version",
+        scope="_is_package_installed",
         action="before",
         text='''
             def version(package: str) -> str:
@@ -25,7 +25,20 @@ EDITS = [
 
 
         ''',
-        hashes=("32da581a52bc",),
+        hashes=("e58e6e1db310",),
+    ),
+    Edit(
+        why="find pip's CUDA 12 runtime, so that no toolkit is needed",
+        file="transformer_engine/common/__init__.py",
+        scope="_load_cuda_library_from_python",
+        action="prepend",
+        text="""
+
+            # For CUDA 12, pip puts cudart into a folder named cuda_runtime.
+            if lib_name == "cudart" and _load_cuda_library_from_python("runtime")[0]:
+                lib_name = "runtime"
+        """,
+        hashes=("23513ce13001",),
     ),
     Edit(
         why="load pip's CUDA libraries before the core library needs them",
