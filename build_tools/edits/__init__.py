@@ -1,5 +1,11 @@
 """Our edits to upstream's files. The module that an edit stands in says where it is bound."""
 
-from . import packaging_only
+from . import core, packaging_only
 
-PACKAGE_EDITS = [*packaging_only.EDITS]
+CORE_EDITS = [
+    *core.MODULE_EDITS,
+    *core.CONSTRUCTION_EDITS,
+    *core.OPERATION_EDITS,
+    *core.OTHER_EDITS,
+]
+PACKAGE_EDITS = [*CORE_EDITS, *packaging_only.EDITS]
