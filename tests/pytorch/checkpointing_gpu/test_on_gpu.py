@@ -1,0 +1,109 @@
+"""What only a real device can show: streams, placement, and attention's kernels."""
+
+import pytest
+import torch
+import transformer_engine.pytorch as te
+from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
+from transformer_engine.pytorch.quantization import FP8GlobalStateManager
+
+if not (torch.cuda.is_available() and te.is_fp8_available()):
+    pytest.skip("training in FP8 needs a GPU that supports it", allow_module_level=True)
+
+RECIPE = DelayedScaling(amax_history_len=4)
+
+
+@pytest.fixture(autouse=True)
+def fresh_global_state():
+    FP8GlobalStateManager.reset()
+
+
+def step(module, recipe=RECIPE):
+    with te.autocast(recipe=recipe):
+        output = module(torch.randn(32, 32, device="cuda", requires_grad=True))
+    output.sum().backward()
+    return module
+
+
+def start_a_slow_step(module):
+    """Returns the state from before a step that is still running on another stream."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        # The first steps allocate memory and load kernels, which waits for the device.
+        before = step(step(module)).get_extra_state()
+        torch.cuda._sleep(10**9)
+        step(module)
+    assert not stream.query()
+    return before
+
+
+def test_a_snapshot_waits_for_a_step_on_another_stream():
+    module = te.Linear(32, 32)
+    before = start_a_slow_step(module)
+    state = module.get_extra_state()
+    torch.cuda.synchronize()
+    assert torch.equal(state["amax_history_bwd"], module.fp8_meta["scaling_bwd"].amax_history.cpu())
+    assert not torch.equal(state["amax_history_bwd"], before["amax_history_bwd"])
+
+
+def test_a_rollback_waits_for_a_step_on_another_stream():
+    module = te.Linear(32, 32)
+    state = start_a_slow_step(module)
+    module.set_extra_state(state)
+    torch.cuda.synchronize()
+    assert torch.equal(state["amax_history_fwd"], module.fp8_meta["scaling_fwd"].amax_history.cpu())
+
+
+@pytest.mark.parametrize("form", ["dict", "tensor", "pickle"])
+def test_state_is_saved_on_the_cpu_and_loads_from_the_gpu(form, tmp_path):
+    source, target = step(te.Linear(32, 32)), te.Linear(32, 32)
+    with te.extra_state_format(form), torch.device("cuda"):
+        state = source.state_dict()
+    extra = state["_extra_state"]
+    assert (extra[1]["scale_fwd"] if form == "dict" else extra).is_cpu
+    torch.save(state, tmp_path / "model.pt")
+    target.load_state_dict(torch.load(tmp_path / "model.pt", map_location="cuda"))
+    assert torch.equal(target.fp8_meta["scaling_bwd"].scale, source.fp8_meta["scaling_bwd"].scale)
+
+
+def test_a_cast_to_fp8_weights_uses_the_saved_scale_and_leaves_no_amax():
+    source = step(step(te.Linear(32, 32)))
+    with te.quantized_model_init(recipe=RECIPE):
+        target = te.Linear(32, 32)
+    target.load_state_dict(source.state_dict())
+    saved, loaded = source.fp8_meta["scaling_fwd"], target.fp8_meta["scaling_fwd"]
+    torch.testing.assert_close(target.weight._scale_inv[0], 1 / saved.scale[1])
+    assert torch.equal(loaded.amax_history, saved.amax_history)
+
+
+@pytest.mark.parametrize(
+    "live, rows, slots",
+    [
+        (DelayedScaling(amax_history_len=2, fp8_dpa=True), 2, 9),
+        (DelayedScaling(amax_history_len=8, fp8_dpa=True), 8, 9),
+        (Float8CurrentScaling(fp8_dpa=True), 1, 3),
+    ],
+)
+def test_fp8_attention_keeps_its_scales_under_another_recipe(live, rows, slots, monkeypatch):
+    if not live.delayed():
+        # Hopper has no attention kernel for current scaling.
+        monkeypatch.setenv("NVTE_UnfusedDPA_Emulate_FP8", "1")
+    inputs = [torch.randn(128, 2, 2, 128, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
+    source, target = te.DotProductAttention(2, 128), te.DotProductAttention(2, 128)
+    with te.autocast(recipe=DelayedScaling(amax_history_len=4, fp8_dpa=True)):
+        source(*inputs)
+    target.load_state_dict(source.state_dict())
+    with pytest.warns(UserWarning, match=f"amax_history_len was 4, and is {rows}"):
+        with torch.no_grad(), te.autocast(recipe=live):
+            target(*inputs)
+    saved, resumed = source.fp8_meta["scaling_fwd"], target.fp8_meta["scaling_fwd"]
+    assert saved.scale[-1] != 1
+    assert torch.equal(resumed.scale, saved.scale[-slots:])
+    assert resumed.amax_history.shape == (rows, slots)
+
+
+def test_a_compiled_model_resumes():
+    source, target = step(te.Linear(32, 32)), te.Linear(32, 32)
+    target.load_state_dict(source.state_dict())
+    batch = torch.randn(32, 32, device="cuda")
+    with torch.no_grad(), te.autocast(recipe=RECIPE):
+        assert torch.equal(torch.compile(target, backend="eager")(batch), source(batch))
