@@ -1,0 +1,149 @@
+"""Sum up the FP8 state in a checkpoint, as plain data and as text."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..formats import TENSOR_MAGIC, decode
+from ..state import TENSOR_KEYS, ExtraStateError, history_length
+from .readers import Checkpoint
+
+Report = dict[str, Any]
+
+
+def inspect(checkpoint: Checkpoint) -> Report:
+    modules = [_module(k, readers, checkpoint) for k, readers in checkpoint.entries.items()]
+    return {
+        "kind": checkpoint.kind,
+        "modules": modules,
+        "findings": _findings(modules),
+        "how_to_load": _how_to_load(checkpoint, modules),
+    }
+
+
+def _module(key: str, readers: list[Callable[[], Any]], checkpoint: Checkpoint) -> Report:
+    row: Report = {"name": key.removesuffix("._extra_state"), "format": "none"}
+    row.update(dict.fromkeys(("recipe", "history_length", "min_scale", "max_scale", "error")))
+    row.update(non_finite=0, rank_states=len(readers), ranks_lost=False)
+    extremes: list[float] = []
+    for read in readers:
+        try:
+            value = read()
+            state = decode(value)
+        except ExtraStateError as error:
+            return {**row, "format": "unreadable", "error": str(error)}
+        if state is None:
+            continue
+        row.update(format=_format_of(value), recipe=state["recipe"])
+        row["history_length"] = history_length(state)
+        several = max(state["world_size"], checkpoint.ranks) > 1
+        kept = checkpoint.layout is not None or state["per_rank"]
+        row["ranks_lost"] = state["may_differ"] and several and not kept
+        for scale_key, history_key in TENSOR_KEYS.values():
+            if scale_key in state:
+                scale, history = state[scale_key], state[history_key]
+                row["non_finite"] += sum(int((~t.isfinite()).sum()) for t in (scale, history))
+                used = (scale != 1) | (history != 0).any(dim=0)
+                extremes += filter(math.isfinite, scale[used].tolist())
+    row.update(min_scale=min(extremes, default=None), max_scale=max(extremes, default=None))
+    return row
+
+
+def _format_of(value: Any) -> str:
+    if isinstance(value, io.BytesIO):
+        return "BytesIO"
+    if isinstance(value, torch.Tensor):
+        return "tensor" if value.flatten()[0] == TENSOR_MAGIC[0] else "pickle"
+    return "dict"
+
+
+def _findings(modules: list[Report]) -> list[str]:
+    if not modules:
+        return [
+            "Missing: there is no _extra_state key. If the model has Transformer Engine modules,"
+            " the keys were stripped, and a run under delayed scaling does not resume exactly."
+        ]
+    checks: list[tuple[Callable[[Report], Any], str]] = [
+        (
+            lambda module: module["format"] == "none",
+            (
+                "Missing: no FP8 state in {}. That is right for BF16, for current and block"
+                " scaling, and for modules that never ran in FP8."
+            ),
+        ),
+        (
+            lambda module: module["non_finite"],
+            (
+                "Non-finite: scales or amaxes in {}. Such a slot keeps its scale until an infinite"
+                " amax has left the history."
+            ),
+        ),
+        (
+            lambda module: module["rank_states"] > 1,
+            "Different between ranks: {}. Every rank's state is kept.",
+        ),
+        (
+            lambda module: module["ranks_lost"],
+            (
+                "Possibly different between ranks: {}. Only one rank's state is kept, so a resume"
+                " may not be exact. Save with te.TESavePlanner()."
+            ),
+        ),
+    ]
+    findings = []
+    for applies, sentence in checks:
+        if names := [module["name"] for module in modules if applies(module)]:
+            examples = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+            findings.append(sentence.format(f"{len(names)} of {len(modules)} modules ({examples})"))
+    return findings + [f"Unreadable: {m['name']}: {m['error']}" for m in modules if m["error"]]
+
+
+def _how_to_load(checkpoint: Checkpoint, modules: list[Report]) -> str:
+    if checkpoint.kind != "DCP":
+        read = "torch.load" if checkpoint.kind == "torch.save" else "safetensors.torch.load_file"
+        strict = "" if modules else ", strict=False"
+        return f"state = {read}(FILE), then model.load_state_dict(the model's part of it{strict})"
+    plain = all(m["format"] in ("dict", "none") and m["rank_states"] == 1 for m in modules)
+    planner = "" if modules and plain else ", planner=te.TELoadPlanner()"
+    advice = f"dcp.load(state, checkpoint_id=PATH{planner}), then set_state_dict(...)"
+    if any(module["rank_states"] > 1 for module in modules):
+        advice += f", on {checkpoint.ranks} ranks for an exact resume"
+    return advice
+
+
+def escape(text: str) -> str:
+    """Keep a name from a file from moving the cursor, or from adding lines of its own."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def as_text(report: Report) -> str:
+    rows = [["module", "format", "recipe", "history", "scales"]]
+    for module in report["modules"]:
+        recipe = module["recipe"] or {}
+        settings = [recipe.get("name", "-"), recipe.get("fp8_format")]
+        settings.append(f"margin {recipe['margin']}" if recipe.get("margin") else None)
+        scales = "-"
+        if module["min_scale"] is not None:
+            scales = f"{module['min_scale']:.3g} to {module['max_scale']:.3g}"
+        cells = [module["name"], module["format"], " ".join(filter(None, settings))]
+        rows.append([*map(escape, cells), str(module["history_length"] or "-"), scales])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    with_state = sum(module["recipe"] is not None for module in report["modules"])
+    lines = [
+        f"{report['kind']} checkpoint: {with_state} of {len(rows) - 1} modules have FP8 state."
+    ]
+    lines += ["", *table] if report["modules"] else []
+    lines += [
+        "",
+        *map(
+            escape,
+            report["findings"] or ["Nothing is missing, non-finite or different between ranks."],
+        ),
+    ]
+    return "\n".join([*lines, "", f"To load: {report['how_to_load']}"])
