@@ -1,0 +1,1 @@
+"""What the pull request for upstream consists of."""
