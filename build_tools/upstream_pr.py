@@ -74,6 +74,7 @@ def plan_trees(checkout: Path) -> list[Tree]:
     header = "\n".join([*comment, "", ""]).encode()
     page = "\n".join(["..", *(f"   {line[1:]}".rstrip() for line in comment), "", ""])
     all_edits = [edit for commit in SERIES for edit in commit.edits]
+    # A dry run of the whole series, so that one report lists the failures of every commit.
     apply_all(applicable(all_edits), read)
     for edit in all_edits:
         if not applicable([edit]):
