@@ -1,6 +1,6 @@
 """Compare what checkpoints cost on stock, on the fork, and at the floor. Needs an idle GPU.
 
-python -m benchmarks.checkpoint_cost [--modules 100 1000 10000]
+python -m benchmarks.checkpoint_cost [--modules 100 1000 10000] [--history 1024 16]
 """
 
 import argparse
@@ -10,15 +10,25 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from subprocess import PIPE
 
 from build_tools import stock
 
-HISTORIES = (1024, 16)
+MODULES, HISTORIES = (100, 1000, 10000), (1024, 16)
+# How often each round of measure_modules.py runs, for each number of modules.
+REPEATS = {
+    "state": (9, 5, 3),
+    "training": (9, 5, 3),
+    "floor": (9, 5, 3),
+    "memory": (1, 1, 1),
+    "dcp": (5, 3, 1),
+}
 
-Result = dict[str, float]
+Samples = dict[str, list[float]]
 
 
 def start(**variables: str) -> subprocess.Popen:
@@ -27,36 +37,51 @@ def start(**variables: str) -> subprocess.Popen:
     return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=environment, text=True)
 
 
-def ask(worker: subprocess.Popen, request: str = "") -> Result:
-    """With no request, wait until the worker is ready."""
-    print(request, end="", file=worker.stdin, flush=True)
+def ask(worker: subprocess.Popen, *request: object) -> Samples:
+    print(*request, file=worker.stdin, flush=True)
     for line in worker.stdout or ():
         if line.startswith("{"):
             return json.loads(line)
     sys.exit("The measurement failed.")
 
 
-def fp8_part(name: str, bare: str, floor: str) -> Callable[[Result, Result], str]:
+def measure(workers: list[subprocess.Popen], modules: int, history: int) -> list[Samples]:
+    """They take turns, so that neither disturbs the other and both see the same machine."""
+    results: list[Samples] = [defaultdict(list) for _ in workers]
+    for name, repeats in REPEATS.items():
+        for _ in range(repeats[MODULES.index(modules)]):
+            for worker, result in zip(workers, results):
+                for key, samples in ask(worker, name, modules, history).items():
+                    result[key] += samples
+    return results
+
+
+def fp8_part(name: str, bare: str, floor: str) -> Callable[[Samples, Samples], str]:
     """Both are charged for whatever they take longer than stock does without FP8 state."""
 
-    def cell(old: Result, new: Result) -> str:
-        if name not in old:
-            return "not run"
-        before, after = old[name] - old[bare], new[name] - old[bare]
-        return f"{before:.1f} / {after:.1f} / {new[floor]:.1f} ({before / after:.1f}x)"
+    def cell(old: Samples, new: Samples) -> str:
+        before, after = (median(side[name]) - median(old[bare]) for side in (old, new))
+        return f"{before:.1f} / {after:.1f} / {median(new[floor]):.1f} ({before / after:.1f}x)"
 
     return cell
 
 
-def whole(name: str) -> Callable[[Result, Result], str]:
-    def cell(old: Result, new: Result) -> str:
-        if name not in old:
-            return "not run"
-        if f"{name}_spread" in old:
-            return " / ".join(f"{r[name]:.0f} ±{r[f'{name}_spread'] / 2:.0f}" for r in (old, new))
-        return f"{old[name]:.0f} / {new[name]:.0f} ({old[name] / new[name]:.1f}x)"
+def whole(name: str) -> Callable[[Samples, Samples], str]:
+    def cell(old: Samples, new: Samples) -> str:
+        before, after = median(old[name]), median(new[name])
+        return f"{before:.0f} / {after:.0f} ({before / after:.1f}x)"
 
     return cell
+
+
+def with_spread(name: str) -> Callable[[Samples, Samples], str]:
+    return lambda *sides: " / ".join(
+        f"{median(side[name]):.0f} ±{(max(side[name]) - min(side[name])) / 2:.0f}" for side in sides
+    )
+
+
+def megabytes(name: str) -> Callable[[Samples, Samples], str]:
+    return lambda *sides: " / ".join(f"{median(s[name]) / 1e6:.2f}" for s in sides if name in s)
 
 
 ROWS = {
@@ -68,40 +93,41 @@ ROWS = {
     "DCP save": whole("dcp_save"),
     "DCP load": whole("dcp_load"),
     "`async_save` blocks": whole("async_save"),
-    "construction": whole("construction"),
-    "training step": whole("step"),
+    "construction": with_spread("construction"),
+    "training step": with_spread("step"),
     "first step after a load": whole("first_step"),
-    "MB on disk": lambda old, new: f"{old['disk'] / 1e6:.2f} / {new['disk'] / 1e6:.2f}",
-    "MB of state in memory, fork": lambda old, new: f"{new['memory'] / 1e6:.2f}",
+    "MB on disk": megabytes("disk"),
+    "MB of state in memory, fork": megabytes("memory"),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--modules", type=int, nargs="+", choices=(100, 1000, 10000))
-    modules = parser.parse_args().modules or [100, 1000, 10000]
-    results = {}
+    parser.add_argument("--modules", type=int, nargs="+", choices=MODULES, default=MODULES)
+    parser.add_argument("--history", type=int, nargs="+", default=HISTORIES)
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = os.pathsep.join([str(stock.lay_out(Path(folder))), os.getenv("PYTHONPATH", "")])
-        with start(
-            PYTHONPATH=path, NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE="1"
-        ) as old, start() as new:
-            ask(old)
-            ask(new)
-            # They take turns, so that neither disturbs the other and both see the same machine.
-            for count, history in itertools.product(modules, HISTORIES):
-                results[count, history] = [ask(w, f"{count} {history}\n") for w in (old, new)]
-                print(count, history, json.dumps(results[count, history]), file=sys.stderr)
-    print_tables(results, modules)
+        with (
+            start(PYTHONPATH=path, NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE="1") as old,
+            start() as new,
+        ):
+            for worker, name in itertools.product((old, new), REPEATS):
+                ask(worker, name, 10, 16)  # A warm-up.
+            print("Milliseconds: stock / fork / floor (stock's time over the fork's)")
+            for history in options.history:
+                columns = {}
+                for count in options.modules:
+                    columns[count] = measure([old, new], count, history)
+                    print(count, history, json.dumps(columns[count]), file=sys.stderr)
+                print_table(history, columns)
 
 
-def print_tables(results: dict[tuple[int, int], list[Result]], modules: list[int]) -> None:
-    print("Milliseconds: stock / fork / floor (stock's time over the fork's)")
-    for history in HISTORIES:
-        print(f"\n| history {history} |", *(f"{count:,} modules |" for count in modules))
-        print("| --- " * (len(modules) + 1) + "|")
-        for label, cell in ROWS.items():
-            print(f"| {label} |", *(f"{cell(*results[count, history])} |" for count in modules))
+def print_table(history: int, columns: dict[int, list[Samples]]) -> None:
+    print(f"\n| History {history} |", *(f"{count:,} modules |" for count in columns))
+    print("| --- " * (len(columns) + 1) + "|")
+    for label, cell in ROWS.items():
+        print(f"| {label} |", *(f"{cell(*sides)} |" for sides in columns.values()), flush=True)
 
 
 if __name__ == "__main__":

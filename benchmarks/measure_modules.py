@@ -1,14 +1,18 @@
-"""Measure whichever Transformer Engine is imported, for each line "MODULES HISTORY" of input."""
+"""Measure whichever Transformer Engine is imported, for checkpoint_cost.py.
 
+Each line of input is "ROUND MODULES HISTORY", and is answered with that round's samples as JSON.
+"""
+
+import ctypes
+import functools
 import gc
 import json
-import shutil
-import statistics
 import sys
 import tempfile
 import time
 import tracemalloc
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -51,96 +55,93 @@ def step(model: torch.nn.Module, recipe: DelayedScaling) -> None:
     torch.stack(outputs).sum().backward()
 
 
-class Timer:
-    def __init__(self) -> None:
-        self.samples: dict[str, list[float]] = {}
-
-    def __call__(self, name: str, function: Callable, *arguments: Any) -> Any:
-        # Leave what was allocated before out of the collections that this call sets off.
-        gc.freeze()
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        result = function(*arguments)
-        torch.cuda.synchronize()
-        self.samples.setdefault(name, []).append(1000 * (time.perf_counter() - started))
-        return result
-
-
-def dcp_save(model: torch.nn.Module, folder: Path) -> None:
+def dcp_save(model: torch.nn.Module, folder: str) -> None:
     dcp.save({"model": model.state_dict()}, checkpoint_id=folder)
 
 
-def async_save(model: torch.nn.Module, folder: Path) -> Any:
+def async_save(model: torch.nn.Module, folder: str) -> Any:
     return dcp.async_save({"model": model.state_dict()}, checkpoint_id=folder)
 
 
-def dcp_load(model: torch.nn.Module, folder: Path) -> None:
+def dcp_load(model: torch.nn.Module, folder: str) -> None:
     state = {"model": model.state_dict()}
     dcp.load(state, checkpoint_id=folder, planner=None if IS_FORK else ResizingPlanner())
     model.load_state_dict(state["model"])
 
 
-def time_floor(model: torch.nn.Module, timer: Timer) -> None:
-    """One batched copy of all the FP8 state, in each direction."""
-    states = [m.fp8_meta[key] for m in linears(model) for key in ("scaling_fwd", "scaling_bwd")]
-    buffers = [t.view(-1) for state in states for t in (state.scale, state.amax_history)]
-    sizes = [buffer.numel() for buffer in buffers]
-    for _ in range(3):
-        flat = timer("floor_save", lambda: torch.cat(buffers).cpu())
-        timer("floor_load", lambda x: torch._foreach_copy_(buffers, x.cuda().split(sizes)), flat)
+class Rounds:
+    """A model that has trained for a step, and the rounds of measurements on it."""
 
+    def __init__(self, modules: int, history: int) -> None:
+        FP8GlobalStateManager.reset()
+        self.modules, self.recipe = modules, DelayedScaling(amax_history_len=history)
+        self.model = build(modules)
+        step(self.model, self.recipe)
+        self.samples: dict[str, list[float]] = defaultdict(list)
 
-def state_memory(model: torch.nn.Module) -> int:
-    """Host bytes of the FP8 state in a state dict: Python objects and tensor data."""
-    tracemalloc.start()
-    states = [module.get_extra_state() for module in linears(model)]
-    objects, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    return objects + sum(state["scale_fwd"].untyped_storage().nbytes() for state in states)
+    def time(self, name: str, function: Callable, *arguments: Any) -> Any:
+        # Leave what was allocated before out of the collections that this call sets off.
+        gc.freeze()
+        # Have every call pay for the pages that it touches. glibc keeps only a small model's.
+        ctypes.CDLL(None).malloc_trim(0)
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        result = function(*arguments)
+        torch.cuda.synchronize()
+        self.samples[name].append(1000 * (time.perf_counter() - started))
+        return result
 
+    def state(self) -> None:
+        new = self.time("construction", build, self.modules)
+        self.time("load_bare", new.load_state_dict, self.time("state_dict_bare", new.state_dict))
+        state = self.time("state_dict", self.model.state_dict)
+        self.time("load", new.load_state_dict, state)
+        self.time("rollback", self.model.load_state_dict, state)
 
-def measure(modules: int, history: int, folder: Path) -> dict[str, float]:
-    FP8GlobalStateManager.reset()
-    recipe, timer = DelayedScaling(amax_history_len=history), Timer()
-    # Repeats of what takes a moment, and of what takes many seconds in a large model.
-    quick, slow = {10: (1, 1), 100: (7, 3), 1000: (3, 1), 10000: (1, 1)}[modules]
-    model = timer("construction", build, modules)
-    for _ in range(max(quick, 3)):
-        state = timer("state_dict_bare", model.state_dict)
-        timer("load_bare", model.load_state_dict, state)
-    step(model, recipe)
-    time_floor(model, timer)
-    for _ in range(quick):
-        state = timer("state_dict", model.state_dict)
-        timer("load", timer("construction", build, modules).load_state_dict, state)
-        if modules <= 1000:
-            timer("rollback", model.load_state_dict, state)
-            timer("step", step, model, recipe)
-    for _ in range(slow):
-        timer("async_save", async_save, model, folder).result()
-        shutil.rmtree(folder)
-        timer("dcp_save", dcp_save, model, folder)
-        resumed = timer("construction", build, modules)
-        timer("dcp_load", dcp_load, resumed, folder)
-        size = sum(file.stat().st_size for file in folder.iterdir())
-        shutil.rmtree(folder)
-        if modules <= 1000:
-            FP8GlobalStateManager.reset()
-            timer("first_step", step, resumed, recipe)
-    result = {name: statistics.median(samples) for name, samples in timer.samples.items()}
-    for name in {"step", "construction"} & result.keys():
-        result[f"{name}_spread"] = max(timer.samples[name]) - min(timer.samples[name])
-    return {**result, "disk": size, "memory": state_memory(model) if IS_FORK else 0}
+    def training(self) -> None:
+        self.time("step", step, self.model, self.recipe)
+
+    def floor(self) -> None:
+        """One batched copy of all the FP8 state, in each direction."""
+        metas = [module.fp8_meta for module in linears(self.model)]
+        states = [meta[key] for meta in metas for key in ("scaling_fwd", "scaling_bwd")]
+        buffers = [t.view(-1) for state in states for t in (state.scale, state.amax_history)]
+        sizes = [buffer.numel() for buffer in buffers]
+        flat = self.time("floor_save", lambda: torch.cat(buffers).cpu())
+        self.time("floor_load", lambda: torch._foreach_copy_(buffers, flat.cuda().split(sizes)))
+
+    def memory(self) -> None:
+        """Host bytes of the fork's FP8 state in a state dict: Python objects and tensor data."""
+        if IS_FORK:
+            tracemalloc.start()
+            states = [module.get_extra_state() for module in linears(self.model)]
+            objects, _ = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+            data = sum(state["scale_fwd"].untyped_storage().nbytes() for state in states)
+            self.samples["memory"].append(objects + data)
+
+    def dcp(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            self.time("async_save", async_save, self.model, folder).result()
+        resumed = self.time("construction", build, self.modules)
+        with tempfile.TemporaryDirectory() as folder:
+            self.time("dcp_save", dcp_save, self.model, folder)
+            self.time("dcp_load", dcp_load, resumed, folder)
+            self.samples["disk"].append(sum(f.stat().st_size for f in Path(folder).iterdir()))
+        FP8GlobalStateManager.reset()
+        self.time("first_step", step, resumed, self.recipe)
+        self.model = resumed
 
 
 def main() -> None:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    with tempfile.TemporaryDirectory() as folder:
-        measure(10, 16, Path(folder, "warm-up"))
-        print("{}", flush=True)
-        for line in sys.stdin:
-            modules, history = map(int, line.split())
-            print(json.dumps(measure(modules, history, Path(folder, "checkpoint"))), flush=True)
+    rounds_on = functools.lru_cache(maxsize=1)(Rounds)
+    for line in sys.stdin:
+        name, modules, history = line.split()
+        rounds = rounds_on(int(modules), int(history))
+        getattr(rounds, name)()
+        print(json.dumps(rounds.samples), flush=True)
+        rounds.samples.clear()
 
 
 if __name__ == "__main__":
