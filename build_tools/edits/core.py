@@ -83,7 +83,9 @@ MODULE_EDITS = [
             def _construct_fp8_state(self, num_gemms: int) -> None:
                 """Set what is known at construction. The first forward pass has the last word."""
                 self.fp8_meta["num_gemms"] = num_gemms
-                self._fp8_state().allocate()
+                manager = FP8GlobalStateManager
+                if manager.is_fp8_enabled() or manager.with_fp8_parameters():
+                    self._fp8_state().allocate()
 
             def _withdraw_fp8_state(self) -> None:
                 """Make way for the live recipe, if this pass is in FP8."""

@@ -14,6 +14,7 @@ from cpu_training import (
     CUSTOM_RECIPE,
     MODULES,
     RECIPE,
+    TENSOR_KEYS,
     assert_same,
     bf16_pass,
     build,
@@ -149,6 +150,26 @@ def test_tensors_that_only_look_packed_load_by_their_values(trained):
     module = train(MODULES["Linear"]()) if trained else MODULES["Linear"]()
     module.set_extra_state(state)
     assert_same(live_values(module)["amax_history_fwd"], state["amax_history_fwd"].contiguous())
+
+
+def test_buffers_that_were_pointed_elsewhere_are_saved_by_their_values():
+    module = train(MODULES["Linear"]())
+    module.fp8_meta["scaling_bwd"].scale.data = torch.tensor([2.0, 3.0])
+    state = module.get_extra_state()
+    assert_same({key: state[key] for key in TENSOR_KEYS}, live_values(module))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_only_row_0_of_a_history_makes_ranks_differ(seed):
+    rng = random.Random(seed)
+    recipe = DelayedScaling(amax_history_len=rng.randint(1, 3))
+    module = train(te.GroupedLinear(rng.randint(1, 3), 16, 16, device="cpu"), recipe)
+    way = rng.choice(["fwd", "bwd"])
+    history = module.fp8_meta[f"scaling_{way}"].amax_history
+    row, slot = map(rng.randrange, history.shape)
+    history[row, slot] = 5
+    is_weight = way == "fwd" and slot % 3 == 1
+    assert module.get_extra_state()["may_differ"] == (row == 0 and not is_weight)
 
 
 @every_recipe

@@ -48,12 +48,14 @@ def check_live_recipe(
 ) -> bool:
     """Warn about what has changed since the save, and return whether the state fits."""
     saved, attention = state["recipe"], kind == _ATTENTION
+    slots, live_slots = slot_counts(state), slot_counts(buffers)
+    if saved == live and slots == live_slots:
+        return True
     changes = {
         key: f"{key} was {saved[key]}, and is {value}"
         for key, value in live.items()
         if saved.get(key, value) != value and (attention or key not in ("fp8_dpa", "fp8_mha"))
     }
-    slots, live_slots = slot_counts(state), slot_counts(buffers)
     built_in = "CustomRecipe" not in (saved["name"], live["name"])
     fits = slots == live_slots or (attention and built_in and slots.keys() == live_slots.keys())
     if buffers and not fits and "name" not in changes:

@@ -15,6 +15,7 @@ import torch
 
 from ..export import is_in_onnx_export_mode
 from .legacy import read_legacy_state
+from .staging import SavedState
 from .state import (
     TENSOR_KEYS,
     State,
@@ -60,12 +61,11 @@ def extra_state_format(name: str) -> Iterator[None]:
 
 def chosen_format() -> str:
     """The form in which to save now."""
-    if _chosen_formats:
-        name = _chosen_formats[-1]
-    else:
-        name = _checked_format(os.getenv(FORMAT_ENV) or "dict", FORMAT_ENV)
+    name = _chosen_formats[-1] if _chosen_formats else os.environ.get(FORMAT_ENV)
+    if name and name != "dict":
+        return _checked_format(name, FORMAT_ENV)
     # The exporter treats every value in a state dict as a tensor.
-    return "tensor" if name == "dict" and is_in_onnx_export_mode() else name
+    return "tensor" if is_in_onnx_export_mode() else "dict"
 
 
 def _checked_format(name: str, source: str) -> str:
@@ -84,7 +84,7 @@ def wrap(value: Any) -> Any:
 
     DCP stores a tuple as one item of any size, and loads it in place of what the module offered.
     """
-    return (value["version"], value) if _is_native(value) else value
+    return (value["version"], SavedState(value)) if _is_native(value) else value
 
 
 def wrap_extra_state(state_dict: dict[str, Any], prefix: str) -> None:

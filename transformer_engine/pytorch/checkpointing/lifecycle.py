@@ -11,19 +11,19 @@ up as if it were fresh, and then fits the loaded values into the buffers that it
 from __future__ import annotations
 
 import abc
-import contextlib
 import dataclasses
-from collections.abc import Container, Iterator
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 
 from ..quantization import FP8GlobalStateManager, RecipeState
 from .fitting import check_live_recipe, check_owner, kind_of, write
-from .formats import chosen_format, decode, is_absent, no_state, to_tensor
+from .formats import chosen_format, decode, no_state, to_tensor
+from .incoming import Incoming
 from .load import Load
 from .missed_updates import BACKLOG_KEY, Backlog, registration
-from .packing import pack
+from .packing import pack, pack_with_array
 from .state import (
     FORMAT_VERSION,
     META_KEYS,
@@ -67,8 +67,9 @@ class FP8State(abc.ABC):
     def __init__(self, module: Any) -> None:
         self.module = module
         self.kind = kind_of(module.__class__)
-        self.progress: Progress = vars(module).get("_fp8_progress") or Progress()
-        vars(module)["_fp8_progress"] = self.progress
+        if "_fp8_progress" not in vars(module):
+            vars(module)["_fp8_progress"] = Progress()
+        self.progress: Progress = module._fp8_progress
 
     @abc.abstractmethod
     def metas(self) -> dict[str, dict[str, Any]]:
@@ -145,29 +146,32 @@ class FP8State(abc.ABC):
         _synchronize(buffers)
         if progress.loaded is not None:
             state = self._held(progress.loaded)
-            state.update(pack(tensors_of(state), "cpu"), recipe=dict(state["recipe"]))
+            tensors, values = pack_with_array(tensors_of(state))
+            state["recipe"] = dict(state["recipe"])
             state["missed_updates"] = progress.backlog and progress.backlog.counts()
             state["world_size"] = max(state["world_size"], world_size())
         elif buffers:
             state = self.describe(buffers)
-            state.update(pack(buffers, "cpu"))
+            tensors, values = pack_with_array(buffers)
         else:
             return None
+        state.update(tensors)
         if progress.loaded is None or progress.in_buffers:
-            self._note_waiting_amaxes(state)
+            self._note_waiting_amaxes(state, values)
         if progress.provisional and progress.loaded is None and _is_untouched(state):
             return None
         return state
 
-    def _note_waiting_amaxes(self, state: State) -> None:
+    def _note_waiting_amaxes(self, state: State, values: Sequence[float] = ()) -> None:
         if not state["may_differ"]:
-            state["may_differ"] = has_waiting_amaxes(state, ignored=self.gathered_weight_slots())
+            state["may_differ"] = has_waiting_amaxes(state, self.gathered_weight_slots(), values)
 
     def describe(self, buffers: Tensors) -> State:
         """The plain values of the state in the module's buffers."""
         way = "fwd" if "scale_fwd" in buffers else "bwd"
         meta = self.metas()[way]
-        recipe, group = registration(FP8GlobalStateManager, meta) or (
+        registered = registration(FP8GlobalStateManager, meta)
+        recipe, group = registered or (
             getattr(meta[META_KEYS[way]], "_inner_delayed_scaling_recipe", None)
             or meta.get("recipe")
             or meta[META_KEYS[way]].recipe,
@@ -177,12 +181,12 @@ class FP8State(abc.ABC):
         description["amax_history_len"] = history_length(buffers)
         description["name"] = _recipe_name(meta)
         ranks, backlog = world_size(), self.progress.backlog
-        registered = FP8GlobalStateManager.get_buffer_info() in meta
+        up_to_date = registered or FP8GlobalStateManager.get_buffer_info() in meta
         return {
             "version": FORMAT_VERSION,
             "module": self.kind,
             "recipe": description,
-            "missed_updates": (0, 0) if registered else backlog and backlog.counts(),
+            "missed_updates": (0, 0) if up_to_date else backlog and backlog.counts(),
             "world_size": ranks,
             "may_differ": not recipe.reduce_amax or (group is not None and group.size() < ranks),
             "per_rank": False,
@@ -202,66 +206,36 @@ class FP8State(abc.ABC):
 
     # Loading
 
-    @contextlib.contextmanager
-    def loading_state_first(self) -> Iterator[None]:
-        """Have `torch.nn.Module._load_from_state_dict` load the state before the parameters too.
-
-        The cast to FP8 weights needs the scales, and a refused state must change nothing. A hook
-        does it, because the user's own hooks may rewrite the state first.
-        """
-        module = self.module
-
-        def load_state_first(state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-            key = f"{prefix}_extra_state"
-            if key in state_dict and is_absent(state_dict[key]):
-                del state_dict[key]
-            if key in state_dict:
-                load = Load.of(rest[-1])
-                used_scale = self._scale_of_early_cast(state_dict, prefix)
-                vars(module)["_fp8_incoming"] = _Incoming(load, prefix[:-1])
-                module.set_extra_state(state_dict[key])
-                if used_scale is not None and not used_scale.equal(self.buffers()["scale_fwd"]):
-                    load.warn_of_early_cast()
-
-        # Registering it by the method for that would double the cost of loading an empty state.
-        module._load_state_dict_pre_hooks["fp8_state"] = load_state_first
-        try:
-            yield
-        finally:
-            del module._load_state_dict_pre_hooks["fp8_state"]
-            vars(module).pop("_fp8_incoming", None)
-
-    def _scale_of_early_cast(self, state_dict: dict[str, Any], prefix: str) -> torch.Tensor | None:
-        """PyTorch's broadcast from rank 0 writes into the parameters, and then passes those."""
-        if self.has_fp8_weights() and "scale_fwd" in self.buffers():
-            for name, parameter in self.module.named_parameters(recurse=False):
-                if state_dict.get(prefix + name) is parameter:
-                    return self.buffers()["scale_fwd"].clone()
-        return None
+    def loading_state_first(self) -> Incoming:
+        """The context in which to run `torch.nn.Module._load_from_state_dict`."""
+        return Incoming(self)
 
     def set_extra_state(self, value: Any) -> None:
         """Check a saved state in any form, and apply it."""
-        incoming = vars(self.module).get("_fp8_incoming") or _Incoming(Load(), "")
-        if incoming.value is value:
+        incoming = vars(self.module).get("_fp8_incoming")
+        if incoming and incoming.value is value:
             # This is the call after the parameters. A cast to FP8 weights has written an amax.
             if incoming.state is not None and self.has_fp8_weights():
                 self.restore(incoming.state, incoming.load, incoming.name)
             return
+        load, name = (incoming.load, incoming.name) if incoming else (Load(), "")
         try:
             state = decode(value)
             if state is not None:
-                state = check_owner(state, self.kind, self.delayed_slot_counts(), self.buffers())
+                buffers = self.buffers()
+                state = check_owner(state, self.kind, self.delayed_slot_counts(), buffers)
                 if state["module"] is None:
                     self._note_waiting_amaxes(state)
-                incoming.load.warn_if_ranks_differed(state)
-                self.restore(state, incoming.load, incoming.name)
+                load.warn_if_ranks_differed(state)
+                self.restore(state, load, name, buffers)
         except ExtraStateError as error:
-            raise self._refusal(incoming.name, error) from error
-        incoming.value, incoming.state = value, state
+            raise self._refusal(name, error) from error
+        if incoming:
+            incoming.value, incoming.state = value, state
 
-    def restore(self, state: State, load: Load, name: str) -> None:
+    def restore(self, state: State, load: Load, name: str, buffers: Tensors | None = None) -> None:
         """Apply a checked state, or keep it for the first FP8 forward pass."""
-        progress, buffers = self.progress, self.buffers()
+        progress, buffers = self.progress, buffers or self.buffers()
         _synchronize(buffers)
         missed = state["missed_updates"]
         backlog = None if missed is None else Backlog(missed, load.clock)
@@ -351,16 +325,6 @@ class FP8State(abc.ABC):
     def _refusal(self, name: str, cause: ExtraStateError) -> ExtraStateError:
         module = " ".join(filter(None, (type(self.module).__name__, name and repr(name))))
         return ExtraStateError(f"Cannot load FP8 state into {module}: {cause}")
-
-
-@dataclasses.dataclass
-class _Incoming:
-    """A state that is being loaded, so that it is decoded once."""
-
-    load: Load
-    name: str
-    value: Any = None
-    state: State | None = None
 
 
 def _recipe_name(meta: dict[str, Any]) -> str:

@@ -75,7 +75,7 @@ class Load:
 
     def warn_if_updates_are_lost(self, state: State, recipe: DelayedScaling) -> None:
         """Warn about missed updates that a module cannot replay, as it is registered already."""
-        if idle_updates_matter(recipe) or has_waiting_amaxes(pack(tensors_of(state), "cpu")):
+        if idle_updates_matter(recipe) or has_waiting_amaxes(state):
             self.warn_once(
                 "missed updates",
                 "This FP8 state was saved by a module that had not run since its own resume. To"

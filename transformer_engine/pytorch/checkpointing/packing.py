@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Collection
 
 import torch
@@ -16,9 +17,14 @@ def shared_storage(tensors: Collection[torch.Tensor]) -> torch.Tensor | None:
         if tensor.data_ptr() != end or not tensor.is_contiguous():
             return None
         end += tensor.nbytes
+    shape, base = ((end - start) // 4,), first._base
+    # Making the view would take as long as all these checks.
+    if base is not None and base.data_ptr() == start and base.shape == shape:
+        if base.dtype == first.dtype and base.is_contiguous():
+            return base
     if first.untyped_storage().nbytes() != end - start:
         return None
-    return first.as_strided(((end - start) // 4,), (1,))
+    return first.as_strided(shape, (1,))
 
 
 def flatten(tensors: Collection[torch.Tensor]) -> torch.Tensor:
@@ -28,7 +34,7 @@ def flatten(tensors: Collection[torch.Tensor]) -> torch.Tensor:
 
 
 def unflatten(flat: torch.Tensor, shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
-    """Views of one and two dimensions. Splitting and reshaping would take twice as long."""
+    """Views of one and two dimensions, in which `shared_storage` finds `flat` again."""
     views, offset = {}, 0
     for key, shape in shapes.items():
         is_matrix = len(shape) == 2
@@ -37,7 +43,23 @@ def unflatten(flat: torch.Tensor, shapes: dict[str, tuple[int, ...]]) -> dict[st
     return views
 
 
+def split_like(flat: torch.Tensor, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Undo `flatten`. Unlike views, the parts take their shape in place, and let `flat` go."""
+    parts = flat.unsafe_split_with_sizes([tensor.numel() for tensor in tensors.values()])
+    for part, tensor in zip(parts, tensors.values()):
+        if tensor.ndim != 1:
+            part.resize_as_(tensor)
+    return dict(zip(tensors, parts))
+
+
 def pack(tensors: dict[str, torch.Tensor], device: str) -> dict[str, torch.Tensor]:
     """Copy tensors into one new storage on a device."""
-    flat = flatten(tensors.values()).to(device, copy=True)
-    return unflatten(flat, {key: tensor.shape for key, tensor in tensors.items()})
+    return split_like(flatten(tensors.values()).to(device, copy=True), tensors)
+
+
+def pack_with_array(tensors: dict[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], array]:
+    """`pack` to the CPU, and that storage as an array, which is quicker to read than a tensor."""
+    source = flatten(tensors.values())
+    values = array("f", [0]) * source.numel()
+    flat = torch.frombuffer(values, dtype=torch.float32).copy_(source)
+    return split_like(flat, tensors), values

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 
 from ...common.recipe import DelayedScaling, Format, Recipe
-from .packing import flatten
+from .packing import flatten, pack_with_array
 
 FORMAT_VERSION = 1
 # A GroupedLinear with 1024 experts and the default history length has 20 MiB.
@@ -82,16 +82,21 @@ def history_length(tensors: Tensors) -> int:
     return tensors["amax_history_fwd" if "scale_fwd" in tensors else "amax_history_bwd"].shape[0]
 
 
-def has_waiting_amaxes(state: State, ignored: Container[int] = ()) -> bool:
+def has_waiting_amaxes(
+    state: State, ignored: Container[int] = (), values: Sequence[float] = ()
+) -> bool:
     """Whether row 0 of a history holds amaxes that have not been reduced across ranks yet.
 
-    `ignored` are forward slots that do not count.
+    `ignored` are forward slots that do not count. `values` are the state's tensors in a row.
     """
-    for way, (_, key) in TENSOR_KEYS.items():
-        if key in state:
-            row = state[key].numpy()[0].tolist()
+    values, start = values or pack_with_array(tensors_of(state))[1], 0
+    for way, (scale_key, history_key) in TENSOR_KEYS.items():
+        if scale_key in state:
+            slots = state[scale_key].numel()
+            row = values[start + slots : start + 2 * slots]
             if any(row) and (way == "bwd" or any(a for n, a in enumerate(row) if n not in ignored)):
                 return True
+            start += slots + state[history_key].numel()
     return False
 
 
@@ -198,8 +203,9 @@ def checked_tensors(state: State) -> Tensors:
             if len(shape) != 2 or slots != (shape[1],) or 0 in shape:
                 raise damaged(f"{history_key} has shape {[*shape]}, and {scale_key} {[*slots]}")
 
-    # One pass clears ordinary state. A run that overflows leaves NaN amaxes, and recovers.
-    if not flatten(tensors.values()).numpy().min() >= 0:
+    # One pass clears ordinary state, as argmin finds a NaN too. An overflow leaves NaN amaxes.
+    values = flatten(tensors.values()).numpy()
+    if not values[values.argmin()] >= 0:
         for key, tensor in tensors.items():
             if (tensor < 0).any() or (tensor.dim() == 1 and tensor.isnan().any()):
                 raise damaged(f"{key} holds a negative value or a NaN")

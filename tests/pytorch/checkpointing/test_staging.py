@@ -1,0 +1,91 @@
+"""A state in a state dict copies itself for async_save, and otherwise acts as a plain dict."""
+
+import copy
+import io
+import random
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from cpu_training import MODULES, TENSOR_KEYS, assert_same, build, dcp_load, live_values, train
+from torch.utils import _pytree
+
+
+def saved_state(kind="Linear"):
+    return train(MODULES[kind]()).state_dict()["_extra_state"][1]
+
+
+def assert_equal_states(actual, expected):
+    assert list(actual) == list(expected)
+    for key, value in expected.items():
+        if torch.is_tensor(value):
+            assert_same([actual[key]], [value])
+        else:
+            assert actual[key] == value
+
+
+@pytest.mark.parametrize("kind", MODULES)
+def test_a_deep_copy_is_equal_and_shares_nothing(kind):
+    state = saved_state(kind)
+    expected = {key: copy.deepcopy(value) for key, value in state.items()}
+    twin = copy.deepcopy(state)
+    for key in state.keys() & TENSOR_KEYS:
+        state[key].fill_(7)
+    state["recipe"]["margin"] = 7
+    assert_equal_states(twin, expected)
+    storages = {twin[key].untyped_storage().data_ptr() for key in twin.keys() & TENSOR_KEYS}
+    assert len(storages) == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_deep_copy_keeps_whatever_the_user_has_put_in(seed):
+    rng, state = random.Random(seed), saved_state()
+    changes = [
+        lambda t: t.half(),
+        lambda t: t.t(),
+        lambda t: t.sum(),
+        lambda t: t.clone().requires_grad_(),
+        lambda t: t.tolist(),
+    ]
+    for key in rng.sample(TENSOR_KEYS, rng.randint(1, 4)):
+        state[key] = rng.choice(changes)(state[key])
+    state["mine"] = [1]
+    twin = copy.deepcopy(state)
+    assert_equal_states(twin, state)
+    assert all(twin[key] is not state[key] for key in (*TENSOR_KEYS, "mine"))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_deep_copy_keeps_two_references_to_one_tensor_together(order):
+    state = saved_state()
+    twin, scale = copy.deepcopy([state, state["scale_fwd"]][::order])[::order]
+    assert twin["scale_fwd"] is scale
+
+
+def test_a_file_names_no_class_of_ours():
+    state, file = copy.deepcopy(saved_state()), io.BytesIO()
+    torch.save(state, file)
+    assert b"transformer_engine" not in file.getvalue()
+    file.seek(0)
+    assert_equal_states(torch.load(file, weights_only=True), state)
+
+
+def test_tree_map_reaches_the_tensors():
+    state = saved_state()
+    doubled = _pytree.tree_map_only(torch.Tensor, lambda t: 2 * t, state)
+    assert_equal_states(doubled, {**state, **{key: 2 * state[key] for key in TENSOR_KEYS}})
+    assert _pytree.tree_flatten_with_path(state)[0] == _pytree.tree_flatten_with_path({**state})[0]
+
+
+@pytest.mark.parametrize("with_writer", [False, True])
+def test_async_save_has_its_own_copy_when_it_returns(with_writer, tmp_path):
+    model = train(build())
+    state, expected = model.state_dict(), live_values(model)
+    target = {"checkpoint_id": tmp_path}
+    if with_writer:
+        target = {"storage_writer": dcp.FileSystemWriter(tmp_path)}
+    saving = dcp.async_save({"model": state}, **target)
+    for key in filter(lambda key: key.endswith("_extra_state"), state):
+        state[key][1]["scale_fwd"].zero_()
+    saving.result()
+    assert_same(live_values(dcp_load(build(), tmp_path)), expected)
