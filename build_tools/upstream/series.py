@@ -84,7 +84,7 @@ checkpoints whose _extra_state is a pickle or is missing.
 
 test_dcp_output_parity now keeps the state, and compares exactly.""",
         paths=[
-            *_in(_SOURCE, "load_planner.py rank_layout.py save_planner.py"),
+            *_in(_SOURCE, "load_planner.py rank_layout.py save_planner.py weight_shards.py"),
             *_in(_TESTS, "test_planners.py data/format-1 data/stock-2.21"),
         ],
         docs="planners.rst",

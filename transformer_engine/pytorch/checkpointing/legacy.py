@@ -28,6 +28,7 @@ from .state import (
     history_length,
     recipe_name,
     tensors_of,
+    used_slots,
     validate,
     world_size,
 )
@@ -151,7 +152,7 @@ def interleave_experts(state: State) -> State:
     It held all inputs, then all weights, then all outputs. Today the slots go expert by expert.
     The pickle does not tell 2.2 from 2.3, but no release writes to the output slots.
     """
-    used = (state["scale_fwd"] != 1) | (state["amax_history_fwd"] != 0).any(dim=0)
+    used = used_slots(state, "fwd")
     if used[2 * len(used) // 3 :].any() or not used[2::3].any():
         return state
     state = dict(state)

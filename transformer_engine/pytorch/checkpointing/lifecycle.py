@@ -38,6 +38,7 @@ from .state import (
     recipe_name,
     slot_counts,
     tensors_of,
+    used_slots,
     world_size,
 )
 
@@ -341,4 +342,4 @@ def _synchronize(buffers: Tensors) -> None:
 
 
 def _is_untouched(state: State) -> bool:
-    return all((t == (t.dim() == 1)).all() for t in tensors_of(state).values())
+    return not any(used_slots(state, way).any() for way in slot_counts(state))

@@ -18,6 +18,7 @@ from ..tensor.float8_tensor import Float8Tensor
 from .formats import decode, is_wrapped, no_state, wrap
 from .rank_layout import RankLayout, group_key, is_fp8_state, merge, this_rank
 from .state import ExtraStateError, State, check_size, damaged, world_size
+from .weight_shards import ShardJoiner
 
 
 class TELoadPlanner(DefaultLoadPlanner):
@@ -42,8 +43,7 @@ class TELoadPlanner(DefaultLoadPlanner):
         self._destinations: dict[str, str] = {}
         self._tensors: dict[str, torch.Tensor] = {}
         self._merged: dict[str, State] = {}
-        self._weight_scales: dict[str, float] = {}
-        self._warned_of_weights = False
+        self._shards = ShardJoiner()
 
     def create_local_plan(self) -> LoadPlan:
         """Plan the FP8 state by what the checkpoint holds, and leave the rest to the default."""
@@ -144,7 +144,7 @@ class TELoadPlanner(DefaultLoadPlanner):
         if source in self._tensors:
             self._receive(source, self._tensors.pop(source))
         elif isinstance(tensor, Float8Tensor):
-            self._keep_one_scale(read_item, tensor)
+            self._shards.add(source, self.lookup_tensor(read_item.dest_index), tensor)
 
     def _receive(self, source: str, value: Any) -> None:
         key = self._destinations[source]
@@ -167,34 +167,6 @@ class TELoadPlanner(DefaultLoadPlanner):
     def _deliver(self, key: str, value: Any) -> None:
         path = self.mappings[key] if self.flatten_state_dict else (key,)
         set_element(self.original_state_dict, path, value)
-
-    def _keep_one_scale(self, read_item: ReadItem, piece: Float8Tensor) -> None:
-        """Bring the saved shards of an FP8 weight to one scale, where this rank joins several.
-
-        Each shard overwrites the weight's only scale, which would change the shards before it.
-        """
-        key, whole = read_item.dest_index.fqn, self.lookup_tensor(read_item.dest_index)
-        if piece.shape == whole.shape:
-            return
-        new = piece._scale_inv.item()
-        old = self._weight_scales.get(key, new)
-        largest = self._weight_scales[key] = max(old, new)
-        whole._scale_inv.fill_(largest)
-        if old == new:
-            return
-        dtype = torch.float8_e5m2 if whole._fp8_dtype.name.endswith("E5M2") else torch.float8_e4m3fn
-        data, piece_data = whole._data.view(dtype), piece._data.view(dtype)
-        piece_values = piece_data.float() * (new / largest)
-        data.copy_(data.float() * (old / largest))
-        piece_data.copy_(piece_values)
-        whole._reset_caches()
-        if not self._warned_of_weights:
-            self._warned_of_weights = True
-            warnings.warn(
-                f"The shards of FP8 weights such as {key!r} were saved with different scales. They"
-                " are rounded to the scale that fits them all, so the resume is not exact.",
-                stacklevel=2,
-            )
 
 
 def _has_data(stored: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
 from .formats import is_wrapped
-from .state import TENSOR_KEYS, ExtraStateError, State, tensors_of
+from .state import TENSOR_KEYS, ExtraStateError, State, tensors_of, used_slots
 
 LAYOUT_VERSION = 1
 # The layout's key in `Metadata.planner_data`, and the prefix of the other groups' keys.
@@ -80,13 +80,11 @@ def merge(first: State, second: State) -> State:
             " be merged. Resume on the ranks that saved it."
         )
     merged = dict(first)
-    for scale_key, history_key in TENSOR_KEYS.values():
+    for way, (scale_key, history_key) in TENSOR_KEYS.items():
         if scale_key in first:
             scales = torch.stack([first[scale_key], second[scale_key]])
-            histories = torch.stack([first[history_key], second[history_key]])
             # The initial scale of a slot that a rank never used says nothing about its values.
-            unused = (scales == 1) & (histories == 0).all(dim=1)
-            scales = torch.where(unused, scales.flip(0), scales)
-            merged[scale_key] = scales.amin(dim=0)
-            merged[history_key] = torch.fmax(*histories)
+            used = torch.stack([used_slots(first, way), used_slots(second, way)])
+            merged[scale_key] = torch.where(used, scales, scales.flip(0)).amin(dim=0)
+            merged[history_key] = torch.fmax(first[history_key], second[history_key])
     return merged

@@ -82,6 +82,12 @@ def history_length(tensors: Tensors) -> int:
     return tensors["amax_history_fwd" if "scale_fwd" in tensors else "amax_history_bwd"].shape[0]
 
 
+def used_slots(state: State, way: str) -> torch.Tensor:
+    """For each slot of a direction, whether it has left its initial scale and empty history."""
+    scale_key, history_key = TENSOR_KEYS[way]
+    return (state[scale_key] != 1) | (state[history_key] != 0).any(dim=0)
+
+
 def has_waiting_amaxes(
     state: State, ignored: Container[int] = (), values: Sequence[float] = ()
 ) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..formats import TENSOR_MAGIC, decode
-from ..state import TENSOR_KEYS, ExtraStateError, history_length
+from ..state import TENSOR_KEYS, ExtraStateError, history_length, used_slots
 from .readers import Checkpoint
 
 Report = dict[str, Any]
@@ -44,12 +44,11 @@ def _module(key: str, readers: list[Callable[[], Any]], checkpoint: Checkpoint) 
         several = max(state["world_size"], checkpoint.ranks) > 1
         kept = checkpoint.layout is not None or state["per_rank"]
         row["ranks_lost"] = state["may_differ"] and several and not kept
-        for scale_key, history_key in TENSOR_KEYS.values():
+        for way, (scale_key, history_key) in TENSOR_KEYS.items():
             if scale_key in state:
                 scale, history = state[scale_key], state[history_key]
                 row["non_finite"] += sum(int((~t.isfinite()).sum()) for t in (scale, history))
-                used = (scale != 1) | (history != 0).any(dim=0)
-                extremes += filter(math.isfinite, scale[used].tolist())
+                extremes += filter(math.isfinite, scale[used_slots(state, way)].tolist())
     row.update(min_scale=min(extremes, default=None), max_scale=max(extremes, default=None))
     return row
 
