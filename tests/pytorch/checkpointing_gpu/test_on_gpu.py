@@ -1,5 +1,7 @@
 """What only a real device can show: streams, placement, and attention's kernels."""
 
+import copy
+
 import pytest
 import torch
 import transformer_engine.pytorch as te
@@ -63,6 +65,18 @@ def test_state_is_saved_on_the_cpu_and_loads_from_the_gpu(form, tmp_path):
     torch.save(state, tmp_path / "model.pt")
     target.load_state_dict(torch.load(tmp_path / "model.pt", map_location="cuda"))
     assert torch.equal(target.fp8_meta["scaling_bwd"].scale, source.fp8_meta["scaling_bwd"].scale)
+
+
+def test_a_round_trip_in_deterministic_and_inference_mode(request):
+    source, target = step(te.Linear(32, 32)), te.Linear(32, 32)
+    # This mode fills whatever memory it takes to be new with NaN.
+    torch.use_deterministic_algorithms(True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    with torch.inference_mode():
+        state = copy.deepcopy(source.state_dict())
+    target.load_state_dict(state)
+    for key in ("scaling_fwd", "scaling_bwd"):
+        assert torch.equal(target.fp8_meta[key].amax_history, source.fp8_meta[key].amax_history)
 
 
 def test_a_cast_to_fp8_weights_uses_the_saved_scale_and_leaves_no_amax():
