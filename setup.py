@@ -10,7 +10,7 @@ from setuptools.command.build_py import build_py
 from build_tools import assemble, pin, preflight
 from build_tools.errors import BuildError
 
-FORK_RELEASE = 1
+FORK_RELEASE = 2
 UPSTREAM = pin.read().version
 
 
