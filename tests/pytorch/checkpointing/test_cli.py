@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
-from cpu_training import DATA, build, train
+from cpu_training import DATA, build, on_ranks, train
 from safetensors.torch import save_file
 from transformer_engine.pytorch.checkpointing.cli.__main__ import main
 
@@ -58,6 +58,14 @@ def test_the_installed_command():
     assert lines[3].split()[:7] == "model.0 dict DelayedScaling HYBRID margin 1 16".split()
 
 
+def test_a_reader_that_has_left_causes_no_traceback():
+    command = [Path(sys.executable).with_name("te-checkpoint"), "inspect", DATA / "format-1/dcp"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert b"BrokenPipeError" not in process.stderr.read()
+    assert process.returncode == 0
+
+
 def test_safetensors_files_and_folders(inspect, tmp_path):
     with te.extra_state_format("tensor"):
         state = train(build("Linear", "Linear"), skip=["1"]).state_dict()
@@ -80,6 +88,27 @@ def test_what_differs_between_ranks(inspect, tmp_path):
     state["1._extra_state"][1]["may_differ"] = True
     torch.save(state, tmp_path / "model.pt")
     assert "Possibly different between ranks: 1 of 3 modules (1)" in inspect(tmp_path / "model.pt")
+
+
+@pytest.mark.parametrize(
+    "key, slot, lost",
+    [("amax_history_fwd", 0, True), ("amax_history_bwd", 1, True), ("amax_history_fwd", 1, False)],
+)
+def test_amaxes_that_stock_had_not_reduced(key, slot, lost, inspect, tmp_path):
+    saved = torch.load(DATA / "stock-2.21/delayed/full.pt")["0._extra_state"]
+    content = pickle.loads(saved.numpy().tobytes())
+    content[key][0, slot] = 1
+    data = torch.frombuffer(bytearray(pickle.dumps(content)), dtype=torch.uint8)
+    state = {"0._extra_state": data, "a": torch.ones(9999), "b": torch.ones(9999)}
+    on_ranks(2, lambda rank: bool(dcp.save(state, checkpoint_id=tmp_path / "two ranks")))
+    dcp.save(state, checkpoint_id=tmp_path / "one rank")
+    torch.save(state, tmp_path / "model.pt")
+    for path in ("two ranks", "model.pt"):
+        (module,) = inspect(tmp_path / path, "--json")["modules"]
+        assert (module["ranks_lost"], module["ranks_unknown"]) == (lost, not lost)
+        sentence = "Possibly different between ranks: 1 of 1" if lost else "Stock does not record"
+        assert sentence in inspect(tmp_path / path)
+    assert "Nothing is missing, non-finite or different" in inspect(tmp_path / "one rank")
 
 
 def test_non_finite_and_damaged_state(inspect, tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
-import signal
+import os
 import sys
 from pathlib import Path
 
@@ -35,9 +35,12 @@ def main(arguments: list[str] | None = None) -> int:
     except (Unreadable, OSError) as error:
         print(escape(f"te-checkpoint: {error}"), file=sys.stderr)
         return 2
-    # End quietly when the reader of a long table, such as head, does.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    print(json.dumps(report, indent=2, allow_nan=False) if options.json else as_text(report))
+    text = json.dumps(report, indent=2, allow_nan=False) if options.json else as_text(report)
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        # A reader such as head has had enough. Python flushes once more when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return int(any(module["error"] for module in report["modules"]))
 
 

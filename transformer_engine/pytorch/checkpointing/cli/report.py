@@ -10,10 +10,24 @@ from typing import Any
 import torch
 
 from ..formats import TENSOR_MAGIC, decode
-from ..state import TENSOR_KEYS, ExtraStateError, history_length, used_slots
+from ..state import (
+    TENSOR_KEYS,
+    ExtraStateError,
+    State,
+    has_waiting_amaxes,
+    history_length,
+    slot_counts,
+    used_slots,
+)
 from .readers import Checkpoint
 
 Report = dict[str, Any]
+
+# No finding, as an ordinary FSDP2 run looks the same.
+_RANKS_UNKNOWN = (
+    "Stock does not record whether its ranks differed. With FP8 weights or tensor parallelism they"
+    " may have, and only one rank's state is kept."
+)
 
 
 def inspect(checkpoint: Checkpoint) -> Report:
@@ -29,7 +43,7 @@ def inspect(checkpoint: Checkpoint) -> Report:
 def _module(key: str, readers: list[Callable[[], Any]], checkpoint: Checkpoint) -> Report:
     row: Report = {"name": key.removesuffix("._extra_state"), "format": "none"}
     row.update(dict.fromkeys(("recipe", "history_length", "min_scale", "max_scale", "error")))
-    row.update(non_finite=0, rank_states=len(readers), ranks_lost=False)
+    row.update(non_finite=0, rank_states=len(readers), ranks_lost=False, ranks_unknown=False)
     extremes: list[float] = []
     for read in readers:
         try:
@@ -41,9 +55,8 @@ def _module(key: str, readers: list[Callable[[], Any]], checkpoint: Checkpoint) 
             continue
         row.update(format=_format_of(value), recipe=state["recipe"])
         row["history_length"] = history_length(state)
-        several = max(state["world_size"], checkpoint.ranks) > 1
-        kept = checkpoint.layout is not None or state["per_rank"]
-        row["ranks_lost"] = state["may_differ"] and several and not kept
+        if checkpoint.layout is None and not state["per_rank"]:
+            row.update(_lost_rank_state(state, checkpoint))
         for way, (scale_key, history_key) in TENSOR_KEYS.items():
             if scale_key in state:
                 scale, history = state[scale_key], state[history_key]
@@ -51,6 +64,20 @@ def _module(key: str, readers: list[Callable[[], Any]], checkpoint: Checkpoint) 
                 extremes += filter(math.isfinite, scale[used_slots(state, way)].tolist())
     row.update(min_scale=min(extremes, default=None), max_scale=max(extremes, default=None))
     return row
+
+
+def _lost_rank_state(state: State, checkpoint: Checkpoint) -> Report:
+    """What other ranks may have had, where the checkpoint holds one rank's copy."""
+    if state["module"] is not None:
+        several = max(state["world_size"], checkpoint.ranks) > 1
+        return {"ranks_lost": state["may_differ"] and several}
+    # Stock recorded neither its ranks nor what kind of weights the module had.
+    if checkpoint.kind == "DCP" and max(state["world_size"], checkpoint.ranks) == 1:
+        return {}
+    weight_slots = range(1, slot_counts(state).get("fwd", 0), 3)
+    if state["may_differ"] or has_waiting_amaxes(state, ignored=weight_slots):
+        return {"ranks_lost": True}
+    return {"ranks_unknown": has_waiting_amaxes(state)}
 
 
 def _format_of(value: Any) -> str:
@@ -90,7 +117,7 @@ def _findings(modules: list[Report]) -> list[str]:
             lambda module: module["ranks_lost"],
             (
                 "Possibly different between ranks: {}. Only one rank's state is kept, so a resume"
-                " may not be exact. Save with te.TESavePlanner()."
+                " of several ranks may not be exact. Save with te.TESavePlanner()."
             ),
         ),
     ]
@@ -138,11 +165,9 @@ def as_text(report: Report) -> str:
         f"{report['kind']} checkpoint: {with_state} of {len(rows) - 1} modules have FP8 state."
     ]
     lines += ["", *table] if report["modules"] else []
-    lines += [
-        "",
-        *map(
-            escape,
-            report["findings"] or ["Nothing is missing, non-finite or different between ranks."],
-        ),
-    ]
+    findings = report["findings"]
+    if any(module["ranks_unknown"] for module in report["modules"]):
+        findings = [*(findings or ["Nothing is missing or non-finite."]), _RANKS_UNKNOWN]
+    all_clear = "Nothing is missing, non-finite or different between ranks."
+    lines += ["", *map(escape, findings or [all_clear])]
     return "\n".join([*lines, "", f"To load: {report['how_to_load']}"])
