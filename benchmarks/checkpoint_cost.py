@@ -4,7 +4,7 @@ python -m benchmarks.checkpoint_cost [--modules 100 1000 10000] [--history 1024 
 """
 
 import argparse
-import itertools
+import contextlib
 import json
 import os
 import subprocess
@@ -19,40 +19,52 @@ from subprocess import PIPE
 from build_tools import stock
 
 MODULES, HISTORIES = (100, 1000, 10000), (1024, 16)
-# How often each round of measure_modules.py runs, for each number of modules.
-REPEATS = {
-    "state": (9, 5, 3),
-    "training": (9, 5, 3),
-    "floor": (9, 5, 3),
-    "memory": (1, 1, 1),
-    "dcp": (5, 3, 1),
+# The rounds of measure_modules.py: the passes over all sizes, and each size's runs in one pass.
+ROUNDS = {
+    # This one times nothing, so it comes first, while some workers are still starting.
+    "memory": (1, (1, 1, 1)),
+    "state": (3, (3, 2, 1)),
+    "training": (3, (3, 2, 1)),
+    "floor": (3, (3, 2, 1)),
+    "dcp": (1, (5, 3, 1)),
 }
 
 Samples = dict[str, list[float]]
 
 
-def start(**variables: str) -> subprocess.Popen:
-    command = [sys.executable, str(Path(__file__).with_name("measure_modules.py"))]
+def start(modules: int, history: int, variables: dict[str, str]) -> subprocess.Popen:
+    script = Path(__file__).with_name("measure_modules.py")
+    command = [sys.executable, str(script), str(modules), str(history)]
     environment = {**os.environ, **variables}
     return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=environment, text=True)
 
 
-def ask(worker: subprocess.Popen, *request: object) -> Samples:
-    print(*request, file=worker.stdin, flush=True)
+def ask(worker: subprocess.Popen, name: str) -> Samples:
+    print(name, file=worker.stdin, flush=True)
     for line in worker.stdout or ():
         if line.startswith("{"):
             return json.loads(line)
     sys.exit("The measurement failed.")
 
 
-def measure(workers: list[subprocess.Popen], modules: int, history: int) -> list[Samples]:
-    """They take turns, so that neither disturbs the other and both see the same machine."""
-    results: list[Samples] = [defaultdict(list) for _ in workers]
-    for name, repeats in REPEATS.items():
-        for _ in range(repeats[MODULES.index(modules)]):
-            for worker, result in zip(workers, results):
-                for key, samples in ask(worker, name, modules, history).items():
-                    result[key] += samples
+def measure(
+    sizes: list[int], history: int, for_stock: dict[str, str]
+) -> dict[int, tuple[Samples, Samples]]:
+    """Stock, the fork and all sizes take turns, so that they see the same machine."""
+    results: dict[int, tuple[Samples, Samples]] = {
+        size: (defaultdict(list), defaultdict(list)) for size in sizes
+    }
+    with contextlib.ExitStack() as stack:
+        workers = {
+            size: [stack.enter_context(start(size, history, side)) for side in (for_stock, {})]
+            for size in sizes
+        }
+        for name, (passes, runs) in ROUNDS.items():
+            for size in sizes * passes:
+                sides = list(zip(workers[size], results[size]))
+                for worker, result in sides * runs[MODULES.index(size)]:
+                    for key, samples in ask(worker, name).items():
+                        result[key] += samples
     return results
 
 
@@ -108,22 +120,15 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = os.pathsep.join([str(stock.lay_out(Path(folder))), os.getenv("PYTHONPATH", "")])
-        with (
-            start(PYTHONPATH=path, NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE="1") as old,
-            start() as new,
-        ):
-            for worker, name in itertools.product((old, new), REPEATS):
-                ask(worker, name, 10, 16)  # A warm-up.
-            print("Milliseconds: stock / fork / floor (stock's time over the fork's)")
-            for history in options.history:
-                columns = {}
-                for count in options.modules:
-                    columns[count] = measure([old, new], count, history)
-                    print(count, history, json.dumps(columns[count]), file=sys.stderr)
-                print_table(history, columns)
+        for_stock = {"PYTHONPATH": path, "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": "1"}
+        print("Milliseconds: stock / fork / floor (stock's time over the fork's)")
+        for history in options.history:
+            columns = measure(list(options.modules), history, for_stock)
+            print(history, json.dumps(columns), file=sys.stderr)
+            print_table(history, columns)
 
 
-def print_table(history: int, columns: dict[int, list[Samples]]) -> None:
+def print_table(history: int, columns: dict[int, tuple[Samples, Samples]]) -> None:
     print(f"\n| History {history} |", *(f"{count:,} modules |" for count in columns))
     print("| --- " * (len(columns) + 1) + "|")
     for label, cell in ROWS.items():

@@ -1,10 +1,9 @@
 """Measure whichever Transformer Engine is imported, for checkpoint_cost.py.
 
-Each line of input is "ROUND MODULES HISTORY", and is answered with that round's samples as JSON.
+Its arguments are MODULES HISTORY. Each line of input names a round, and gets its samples as JSON.
 """
 
 import ctypes
-import functools
 import gc
 import json
 import sys
@@ -97,6 +96,7 @@ class Rounds:
         state = self.time("state_dict", self.model.state_dict)
         self.time("load", new.load_state_dict, state)
         self.time("rollback", self.model.load_state_dict, state)
+        self.time("state_dict", self.model.state_dict)
 
     def training(self) -> None:
         self.time("step", step, self.model, self.recipe)
@@ -135,11 +135,12 @@ class Rounds:
 
 def main() -> None:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    rounds_on = functools.lru_cache(maxsize=1)(Rounds)
+    warm_up = Rounds(10, 16)
+    for run in (warm_up.state, warm_up.floor, warm_up.dcp):
+        run()
+    rounds = Rounds(*map(int, sys.argv[1:]))
     for line in sys.stdin:
-        name, modules, history = line.split()
-        rounds = rounds_on(int(modules), int(history))
-        getattr(rounds, name)()
+        getattr(rounds, line.strip())()
         print(json.dumps(rounds.samples), flush=True)
         rounds.samples.clear()
 
