@@ -47,7 +47,7 @@ Fixes #1860""",
         paths=[
             *_in(_SOURCE, "__init__.py fitting.py formats.py graphs.py legacy.py lifecycle.py"),
             *_in(_SOURCE, "incoming.py load.py missed_updates.py module_state.py op_state.py"),
-            *_in(_SOURCE, "packing.py staging.py state.py"),
+            *_in(_SOURCE, "host_memory.py packing.py staging.py state.py"),
             *_in(_TESTS, "conftest.py cpu_training.py without_gpu.py data/generate.py"),
             *_in(_TESTS, "test_bad_state.py test_formats.py test_resume.py test_staging.py"),
             *_in(f"{_TESTS}/data/format-1", "dcp full.pt live.pt tensor.pt"),

@@ -5,6 +5,7 @@ import io
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -135,6 +136,17 @@ def test_a_state_dict_is_a_snapshot_in_both_directions():
 def test_a_module_shares_storage_only_with_itself():
     state = train(build("Linear", "Linear")).state_dict()["0._extra_state"][1]
     assert state["scale_fwd"].untyped_storage().nbytes() == 4 * 5 * (1 + RECIPE.amax_history_len)
+
+
+def test_snapshots_never_overlap_whatever_their_size_and_thread():
+    # The largest is more than the 2 MiB that the others are cut from.
+    lengths = [1, 50, 1024, 40_000, 120_000]
+    modules = [train(MODULES["Linear"](), DelayedScaling(amax_history_len=n), [n]) for n in lengths]
+    order = random.Random(0).choices(modules, k=100)
+    with ThreadPoolExecutor(4) as pool:
+        states = list(pool.map(lambda module: module.get_extra_state(), order))
+    for module, state in zip(order, states):
+        assert_same({key: state[key] for key in TENSOR_KEYS}, live_values(module))
 
 
 def test_a_running_modules_buffers_share_one_storage():

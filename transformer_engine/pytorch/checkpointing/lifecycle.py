@@ -23,7 +23,7 @@ from .formats import chosen_format, decode, no_state, to_tensor
 from .incoming import Incoming
 from .load import Load
 from .missed_updates import BACKLOG_KEY, Backlog, registration
-from .packing import pack, pack_with_array
+from .packing import pack, pack_with_values
 from .state import (
     FORMAT_VERSION,
     META_KEYS,
@@ -147,13 +147,13 @@ class FP8State(abc.ABC):
         _synchronize(buffers)
         if progress.loaded is not None:
             state = self._held(progress.loaded)
-            tensors, values = pack_with_array(tensors_of(state))
+            tensors, values = pack_with_values(tensors_of(state))
             state["recipe"] = dict(state["recipe"])
             state["missed_updates"] = progress.backlog and progress.backlog.counts()
             state["world_size"] = max(state["world_size"], world_size())
         elif buffers:
             state = self.describe(buffers)
-            tensors, values = pack_with_array(buffers)
+            tensors, values = pack_with_values(buffers)
         else:
             return None
         state.update(tensors)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch._utils import _flatten_dense_tensors
+
+from .host_memory import new_floats
 
 
 def shared_storage(tensors: Collection[torch.Tensor]) -> torch.Tensor | None:
@@ -57,9 +58,11 @@ def pack(tensors: dict[str, torch.Tensor], device: str) -> dict[str, torch.Tenso
     return split_like(flatten(tensors.values()).to(device, copy=True), tensors)
 
 
-def pack_with_array(tensors: dict[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], array]:
-    """`pack` to the CPU, and that storage as an array, which is quicker to read than a tensor."""
+def pack_with_values(
+    tensors: dict[str, torch.Tensor],
+) -> tuple[dict[str, torch.Tensor], Sequence[float]]:
+    """`pack` to the CPU, and that storage's values, which are quicker to read than a tensor."""
     source = flatten(tensors.values())
-    values = array("f", [0]) * source.numel()
+    values = new_floats(source.numel())
     flat = torch.frombuffer(values, dtype=torch.float32).copy_(source)
     return split_like(flat, tensors), values

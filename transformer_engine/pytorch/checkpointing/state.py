@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...common.recipe import DelayedScaling, Format, Recipe
-from .packing import flatten, pack_with_array
+from .packing import flatten, pack_with_values
 
 FORMAT_VERSION = 1
 # A GroupedLinear with 1024 experts and the default history length has 20 MiB.
@@ -95,7 +95,7 @@ def has_waiting_amaxes(
 
     `ignored` are forward slots that do not count. `values` are the state's tensors in a row.
     """
-    values, start = values or pack_with_array(tensors_of(state))[1], 0
+    values, start = values or pack_with_values(tensors_of(state))[1], 0
     for way, (scale_key, history_key) in TENSOR_KEYS.items():
         if scale_key in state:
             slots = state[scale_key].numel()
