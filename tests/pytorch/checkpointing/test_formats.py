@@ -75,7 +75,7 @@ def test_the_pickle_form_is_laid_out_as_earlier_releases_read_it():
     assert_same(op["backward"]["scale_bwd"], values["1.scale_bwd"])
 
 
-@pytest.mark.parametrize("sample", ["dcp", "full.pt", "tensor.pt"])
+@pytest.mark.parametrize("sample", ["dcp", "full.pt", "resaved.pt", "tensor.pt"])
 def test_format_version_1_still_loads(sample):
     folder, model = DATA / "format-1", recorded_model()
     if sample == "dcp":

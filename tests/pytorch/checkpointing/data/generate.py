@@ -3,6 +3,7 @@
 Samples are frozen: add a folder for each new format version, and never regenerate one.
 format-1/ is from the release that introduced it. stock-2.21/ holds the same model and steps from
 Transformer Engine 2.21.0, under delayed and under current scaling. All are from an H100.
+format-1/resaved.pt is full.pt, loaded and saved by a release that writes states as OrderedDict.
 
 FOLDER gets dcp/ (model and AdamW under FSDP2), full.pt (the gathered model) and live.pt (the scales
 and amax histories, read straight off rank 0's modules). A release with the planners adds tensor.pt
