@@ -91,6 +91,8 @@ def test_the_core_fix_passes_its_tests_alone(checkout):
     # Without our packaging edits, pip's CUDA 12 libraries need this pointer.
     nvrtc = f"{sysconfig.get_path('purelib')}/nvidia/cuda_nvrtc"
     environment = {"NVRTC_HOME": nvrtc, **os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    # The script imports TE before conftest.py can set this.
+    environment["NVTE_TORCH_COMPILE"] = "0"
     command = [sys.executable, "-c", script]
     result = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
