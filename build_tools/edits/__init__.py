@@ -1,6 +1,6 @@
 """Our edits to upstream's files. The module that an edit stands in says where it is bound."""
 
-from . import core, packaging_only, planners
+from . import core, earlier_releases, packaging_only, planners
 
 CORE_EDITS = [
     *core.MODULE_EDITS,
@@ -8,4 +8,4 @@ CORE_EDITS = [
     *core.OPERATION_EDITS,
     *core.OTHER_EDITS,
 ]
-PACKAGE_EDITS = [*CORE_EDITS, *planners.EDITS, *packaging_only.EDITS]
+PACKAGE_EDITS = [*CORE_EDITS, *planners.EDITS, *earlier_releases.EDITS, *packaging_only.EDITS]

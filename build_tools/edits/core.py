@@ -7,6 +7,7 @@ _BASE = f"{_PYTORCH}/module/base.py"
 _OP = f"{_PYTORCH}/ops/op.py"
 _ATTENTION = f"{_PYTORCH}/attention/dot_product_attention/dot_product_attention.py"
 _QUANTIZATION = f"{_PYTORCH}/quantization.py"
+_FUSED_ADAM = f"{_PYTORCH}/optimizers/fused_adam.py"
 _GRAPH = f"{_PYTORCH}/graph.py"
 
 _GET_EXTRA_STATE = '''
@@ -20,7 +21,7 @@ _GET_EXTRA_STATE = '''
 
     def _save_to_state_dict(self, destination, prefix, keep_vars) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        wrap_extra_state(destination, prefix)
+        self._fp8_state().make_entry(destination, prefix)
 '''
 _SET_EXTRA_STATE = '''
     def set_extra_state(self, state: Any) -> None:
@@ -40,12 +41,11 @@ MODULE_EDITS = [
         mentions="_extra_state",
         action="replace",
         text="""
-            from ..checkpointing.formats import wrap_extra_state
-            from ..checkpointing.module_state import (
+            from ..checkpointing.modules.module_state import (
                 ModuleState,
-                after_setup,
-                before_setup,
+                before_fp8_forward,
                 offer_packed_buffers,
+                warn_if_state_is_lacking,
             )
         """,
         hashes=("ea2ace1d152f",),
@@ -76,6 +76,8 @@ MODULE_EDITS = [
         text='''
             # Whether the next FP8 forward pass has provisional buffers or a loaded state to settle.
             _fp8_awaits_forward = False
+            # Whether the module was loaded without FP8 state, and has not needed any since.
+            _fp8_lacks_state = False
 
             def _fp8_state(self) -> ModuleState:
                 return ModuleState(self)
@@ -87,45 +89,46 @@ MODULE_EDITS = [
                 if manager.is_fp8_enabled() or manager.with_fp8_parameters():
                     self._fp8_state().allocate()
 
-            def _withdraw_fp8_state(self) -> None:
-                """Make way for the live recipe, if this pass is in FP8."""
+            def _settle_fp8_state(self, num_gemms: int) -> None:
+                """Fit the state to the live recipe, if this pass is in FP8."""
                 manager = FP8GlobalStateManager
                 if manager.is_fp8_enabled() or manager.is_fp8_calibration():
-                    before_setup(self)
+                    before_fp8_forward(self, num_gemms)
 
         ''',
         hashes=("b5fb143e66be",),
     ),
     Edit(
-        why="withdraw provisional state in the first FP8 forward pass",
+        why="settle the state in the first FP8 forward pass",
         file=_BASE,
         scope="TransformerEngineBaseModule.init_fp8_metadata",
         action="prepend",
         text="""
             if self._fp8_awaits_forward:
-                self._withdraw_fp8_state()
+                self._settle_fp8_state(num_gemms)
         """,
         hashes=("67ab4ebbb24b",),
     ),
     Edit(
-        why="withdraw attention's provisional state in the first FP8 forward pass",
+        why="settle attention's state in the first FP8 forward pass",
         file=_ATTENTION,
         scope="DotProductAttention.init_fp8_metadata",
         action="prepend",
         text="""
             if self._fp8_awaits_forward:
-                self._withdraw_fp8_state()
+                self._settle_fp8_state(num_gemms)
         """,
         hashes=("21bb931123d4",),
     ),
     Edit(
-        why="apply loaded state once the live recipe has built its buffers",
+        why="warn if the live recipe needs a state that the load did not give",
         file=_BASE,
         scope="TransformerEngineBaseModule.init_fp8_meta_tensors",
         action="append",
         text="""
-            if self._fp8_awaits_forward and (self.fp8 or self.fp8_calibration):
-                after_setup(self)
+            if self._fp8_lacks_state and (self.fp8 or self.fp8_calibration):
+                if not torch.compiler.is_compiling() or _has_delayed_scaling_state(self.fp8_meta):
+                    warn_if_state_is_lacking(self)
         """,
         hashes=("51a79f28bf7f",),
     ),
@@ -138,7 +141,7 @@ MODULE_EDITS = [
             if not self.fp8_meta_tensors_initialized and not torch.compiler.is_compiling():
                 offer_packed_buffers(self.fp8_meta, recipe)
         """,
-        hashes=("85ea8e5ff016",),
+        hashes=("16ed88432833",),
     ),
     Edit(
         why="save a module's state as a dict",
@@ -246,10 +249,7 @@ OPERATION_EDITS = [
         file=_OP,
         mentions="_extra_state",
         action="replace",
-        text="""
-            from ..checkpointing.formats import wrap_extra_state
-            from ..checkpointing.op_state import OperationState
-        """,
+        text="from ..checkpointing.modules.op_state import OperationState",
         hashes=("d268a87cd4f8",),
     ),
     Edit(
@@ -280,11 +280,8 @@ OPERATION_EDITS = [
                 return OperationState(self)
 
             def pre_fuser_forward(self, *, requires_grad: bool) -> None:
-                # The fuser resets the recipe state when the recipe changes, but not after a load.
                 if self._fp8_awaits_forward and not torch.compiler.is_compiling():
-                    enabled = FP8GlobalStateManager.is_fp8_enabled()
-                    recipe = FP8GlobalStateManager.get_fp8_recipe() if enabled else None
-                    self.reset_recipe_state(recipe=recipe)
+                    self._fp8_state().before_fuser_forward(requires_grad)
 
         """,
         hashes=("19967bcd18b2",),
@@ -343,38 +340,102 @@ OPERATION_EDITS = [
 
 OTHER_EDITS = [
     Edit(
-        why="import the replay of missed updates",
+        why="import the roster of resumed modules",
         file=_QUANTIZATION,
         mentions="constants",
         action="before",
-        text="from .checkpointing.missed_updates import count_update, replay_missed_updates",
+        text="""
+            from .checkpointing.modules.roster import (
+                Roster,
+                after_registration,
+                before_autocast,
+                before_update,
+            )
+        """,
         hashes=("6890df5e9b11",),
     ),
     Edit(
-        why="count scale updates",
+        why="keep the roster with the global state",
+        file=_QUANTIZATION,
+        scope="FP8GlobalState",
+        mentions="autocast_arguments",
+        action="after",
+        text="roster: Roster = field(default_factory=Roster)",
+        hashes=("e7e5e23efe81",),
+    ),
+    Edit(
+        why="finish loads before FP8 training goes on",
+        file=_QUANTIZATION,
+        scope="FP8GlobalStateManager.autocast_enter",
+        mentions="get_default_fp8_recipe",
+        action="after",
+        text="""
+            if enabled or calibrating:
+                before_autocast(cls, fp8_recipe, fp8_group)
+        """,
+        hashes=("082afaf5b6dc",),
+    ),
+    Edit(
+        why="count scale updates, and line resumed modules up for them",
         file=_QUANTIZATION,
         scope="FP8GlobalStateManager.reduce_and_update_fp8_tensors",
         action="prepend",
-        text="count_update(forward)",
+        text="before_update(cls, forward)",
         hashes=("36a01ab16d6c",),
     ),
     Edit(
-        why="replay the updates that a resumed module has missed",
+        why="bring a resumed module up to date when it registers",
         file=_QUANTIZATION,
         scope="FP8GlobalStateManager.add_fp8_tensors_to_global_buffer",
         action="append",
         text="""
 
-            replay_missed_updates(cls, fp8_meta)
+            after_registration(cls, fp8_meta)
         """,
         hashes=("884a2ae8724e",),
+    ),
+    Edit(
+        why="have DCP load a quantized tensor whole",
+        file=f"{_PYTORCH}/quantized_tensor.py",
+        scope="QuantizedTensor.untyped_storage",
+        action="before",
+        text='''
+            def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
+                """What torch.distributed.checkpoint saves, or loads into"""
+                # pylint: disable-next=import-outside-toplevel
+                from .checkpointing.entries.weight_pieces import shard_for_dcp
+
+                return shard_for_dcp(self, index)
+
+        ''',
+        hashes=("c895853c864a",),
+    ),
+    Edit(
+        why="import the count of steps",
+        file=_FUSED_ADAM,
+        mentions="constants",
+        action="before",
+        text="from ..checkpointing.activity import count_fused_adam_step",
+        hashes=("0d00fb3f11c4",),
+    ),
+    Edit(
+        why="let a snapshot tell that the weights have trained since",
+        file=_FUSED_ADAM,
+        scope="FusedAdam.step",
+        mentions="param_groups",
+        action="before",
+        text="""
+            count_fused_adam_step()
+
+        """,
+        hashes=("0e73712195ae",),
     ),
     Edit(
         why="import the handling of graph warm-up",
         file=_GRAPH,
         mentions="get_all_rng_states",
         action="before",
-        text="from .checkpointing.graphs import set_aside_loaded_state",
+        text="from .checkpointing.modules.graphs import set_aside_loaded_state",
         hashes=("53e1f52589a1",),
     ),
     Edit(
@@ -399,11 +460,17 @@ OTHER_EDITS = [
         hashes=("a2b4cf06f1a4",),
     ),
     Edit(
-        why="export the format switch",
+        why="export the format switch, the error and the warning",
         file=f"{_PYTORCH}/__init__.py",
         mentions="make_graphed_callables",
         action="after",
-        text="from transformer_engine.pytorch.checkpointing.formats import extra_state_format",
+        text="""
+            from transformer_engine.pytorch.checkpointing.forms.switch import extra_state_format
+            from transformer_engine.pytorch.checkpointing.state import (
+                ExtraStateError,
+                InexactResumeWarning,
+            )
+        """,
         hashes=("079d3b6cf49e",),
     ),
 ]

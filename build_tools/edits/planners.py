@@ -9,8 +9,9 @@ EDITS = [
         mentions="make_graphed_callables",
         action="after",
         text="""
-            from transformer_engine.pytorch.checkpointing.load_planner import TELoadPlanner
-            from transformer_engine.pytorch.checkpointing.save_planner import TESavePlanner
+            from transformer_engine.pytorch.checkpointing.planners.defaults import use_dcp_planners
+            from transformer_engine.pytorch.checkpointing.planners.load import TELoadPlanner
+            from transformer_engine.pytorch.checkpointing.planners.save import TESavePlanner
         """,
         hashes=("079d3b6cf49e",),
     ),

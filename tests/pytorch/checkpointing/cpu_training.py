@@ -15,7 +15,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import CustomRecipe, DelayedScaling
-from transformer_engine.pytorch.checkpointing.state import ExtraStateError
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
 from transformer_engine.pytorch.ops.fuser import OperationFuser
 from transformer_engine.pytorch.quantization import DelayedScalingRequest, FP8GlobalStateManager
@@ -81,7 +80,7 @@ def quantizers(module, way):
     return (module._quantizers or {}).get({"fwd": "forward", "bwd": "backward"}[way], [])
 
 
-def _record_amaxes(module, way, generator):
+def record_amaxes(module, way, generator):
     for quantizer in quantizers(module, way):
         if isinstance(quantizer, te.Float8Quantizer):
             quantizer.calibrate(torch.randn(4, generator=generator))
@@ -94,10 +93,10 @@ def step(model, recipe=RECIPE, seed=0, skip=(), autocast_each=False, group=None)
         with te.autocast(recipe=recipe, amax_reduction_group=group):
             for module in region:
                 begin_forward(module)
-                _record_amaxes(module, "fwd", generator)
+                record_amaxes(module, "fwd", generator)
     if torch.is_grad_enabled():
         for module in modules:
-            _record_amaxes(module, "bwd", generator)
+            record_amaxes(module, "bwd", generator)
         FP8GlobalStateManager.reduce_and_update_fp8_tensors(forward=False)
 
 
@@ -158,8 +157,11 @@ def fp8_warnings():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield messages
-    texts = [str(warning.message) for warning in caught]
-    messages += [text for text in texts if "FP8" in text or "Recipe type" in text]
+    for warning in caught:
+        text = str(warning.message)
+        if "FP8" in text or "Recipe type" in text:
+            assert "Recipe type" in text or warning.category is te.InexactResumeWarning, text
+            messages.append(text)
 
 
 def assert_damage_is_refused(form):
@@ -168,7 +170,7 @@ def assert_damage_is_refused(form):
         state = train(MODULES["Linear"]()).get_extra_state()
     module = MODULES["Linear"]()
     for length in range(1, len(state), 7):
-        with pytest.raises(ExtraStateError):
+        with pytest.raises(te.ExtraStateError):
             module.set_extra_state(state[:length])
     assert live_values(module) == {}
 
@@ -179,7 +181,7 @@ def assert_damage_is_refused(form):
         try:
             module.set_extra_state(damaged)
             assert module.get_extra_state()["scale_fwd"].shape == (3,)
-        except ExtraStateError:
+        except te.ExtraStateError:
             refused += 1
     assert refused > 100
 

@@ -2,9 +2,12 @@
 
 import io
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
 from cpu_training import (
     CUSTOM_RECIPE,
@@ -20,6 +23,8 @@ from cpu_training import (
     train,
 )
 from transformer_engine.common.recipe import DelayedScaling
+
+OPT_IN = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 
 
 @pytest.mark.parametrize("form", ["dict", "tensor", "pickle"])
@@ -75,7 +80,7 @@ def test_the_pickle_form_is_laid_out_as_earlier_releases_read_it():
     assert_same(op["backward"]["scale_bwd"], values["1.scale_bwd"])
 
 
-@pytest.mark.parametrize("sample", ["dcp", "full.pt", "resaved.pt", "tensor.pt"])
+@pytest.mark.parametrize("sample", ["dcp", "full.pt", "resaved.pt", "tensor.pt", "pickle.pt"])
 def test_format_version_1_still_loads(sample):
     folder, model = DATA / "format-1", recorded_model()
     if sample == "dcp":
@@ -95,14 +100,50 @@ def test_no_state_leaves_a_module_as_it_is(kind, value):
     assert_same(live_values(module), before)
 
 
-@pytest.mark.parametrize("in_bytes_io", [False, True])
-def test_an_earlier_releases_state_loads_with_the_opt_in(in_bytes_io, monkeypatch):
+@pytest.mark.parametrize("sample", ["waiting.pt", "running.pt"])
+def test_a_whole_model_from_release_dcp_2_opens(sample):
+    model, values = torch.load(DATA / "format-1" / sample, weights_only=False)
+    twin = build("Linear", "ops.BasicLinear")
+    twin.load_state_dict(model.state_dict(), strict=False)
+    assert_same(live_values(twin), values)
+    first_forward(model)
+    assert_same(live_values(model), values)
+    model.load_state_dict(train(twin).state_dict(), strict=False)
+    assert_same(live_values(model), live_values(twin))
 
-    monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")
+
+@pytest.mark.parametrize("in_bytes_io", [False, True])
+def test_a_pickle_that_names_a_function_loads_only_with_the_opt_in(in_bytes_io, monkeypatch):
     state, model = torch.load(DATA / "stock-2.21/delayed/full.pt"), recorded_model()
+    content = {**pickle.loads(state["1._extra_state"].numpy().tobytes()), "mine": build}
     if in_bytes_io:
-        file = io.BytesIO()
-        torch.save(pickle.loads(state["1._extra_state"].numpy().tobytes()), file)
-        state["1._extra_state"] = file
+        torch.save(content, file := io.BytesIO())
+    else:
+        file = torch.frombuffer(bytearray(pickle.dumps(content)), dtype=torch.uint8)
+    state["1._extra_state"] = file
+    monkeypatch.delenv(OPT_IN, raising=False)
+    with pytest.raises(te.ExtraStateError, match=OPT_IN):
+        model.load_state_dict(state)
+    monkeypatch.setenv(OPT_IN, "1")
     model.load_state_dict(state)
     assert_same(live_values(model), torch.load(DATA / "stock-2.21/delayed/live.pt"))
+
+
+def test_the_switch_stays_on_its_thread():
+    module = train(MODULES["Linear"]())
+    with ThreadPoolExecutor() as pool, te.extra_state_format("tensor"):
+        assert isinstance(pool.submit(module.get_extra_state).result(), dict)
+        assert torch.is_tensor(module.get_extra_state())
+
+
+def test_the_switch_reaches_the_thread_of_an_async_save(tmp_path):
+    module = train(MODULES["Linear"]())
+
+    class Planner(dcp.DefaultSavePlanner):
+        def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):
+            assert threading.current_thread() is not threading.main_thread()
+            super().set_up_planner(module.state_dict(), storage_meta, is_coordinator)
+
+    with te.extra_state_format("tensor"):
+        metadata = dcp.async_save({}, checkpoint_id=tmp_path, planner=Planner()).result()
+    assert metadata.state_dict_metadata["_extra_state"].properties.dtype == torch.uint8

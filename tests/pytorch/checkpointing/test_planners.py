@@ -1,5 +1,7 @@
 """TELoadPlanner and TESavePlanner, on real DCP and real process groups."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -23,6 +25,7 @@ from cpu_training import (
     train,
 )
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from transformer_engine.common.recipe import DelayedScaling
 
@@ -48,8 +51,6 @@ def stored_states(folder):
 class TestOneRank:
     def test_a_real_checkpoint_from_stock(self):
         folder = DATA / "stock-2.21/delayed"
-        with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
-            dcp_load(recorded_model(), folder / "dcp")
         values, warned = load_and_warn(recorded_model(), folder / "dcp", te.TELoadPlanner())
         assert_same(values, torch.load(folder / "live.pt"))
         assert warned == []
@@ -94,13 +95,15 @@ class TestOneRank:
         target.load_state_dict(state["model"] if nested else state)
         assert_same(live_values(target), live_values(source))
 
-    def test_weights_of_plain_linears_warn_once(self, tmp_path):
+    def test_weights_of_plain_linears_warn_once_if_they_need_state(self, tmp_path):
         source = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 16))
         save(source, tmp_path)
         target = build("Linear", "Linear")
-        _, (warning,) = load_and_warn(target, tmp_path, te.TELoadPlanner())
-        assert "no FP8 state for 2 modules" in warning
+        assert load_and_warn(target, tmp_path, te.TELoadPlanner()) == ({}, [])
         assert torch.equal(target[1].weight, source[1].weight)
+        with fp8_warnings() as warned:
+            train(target)
+        assert len(warned) == 1 and "Linear '0' were loaded without FP8 state" in warned[0]
 
     @pytest.mark.parametrize("stripped", [False, True])
     def test_a_model_keeps_its_state_if_the_checkpoint_has_none(self, stripped, tmp_path):
@@ -108,9 +111,25 @@ class TestOneRank:
         dcp.save({"model": state}, checkpoint_id=tmp_path)
         model = train(build())
         before = live_values(model)
-        values, (warning,) = load_and_warn(model, tmp_path, te.TELoadPlanner())
-        assert_same(values, before)
-        assert "does not resume exactly" in warning
+        with fp8_warnings() as warned:
+            first_forward(dcp_load(model, tmp_path, te.TELoadPlanner()))
+        assert_same(live_values(model), before)
+        assert len(warned) == 1 and "not an exact resume" in warned[0]
+
+    @pytest.mark.parametrize("form", ["dict", "tensor"])
+    def test_a_read_that_fails_leaves_the_states_as_they_were(self, form, tmp_path):
+        save(train(build()), tmp_path)
+        (data,) = tmp_path.glob("*.distcp")
+        data.write_bytes(data.read_bytes()[:-2000])
+        model = train(build(), seeds=[7])
+        expected = live_values(model)
+        with te.extra_state_format(form):
+            state = {"model": model.state_dict()}
+        with pytest.raises(dcp.CheckpointException):
+            dcp.load(state, checkpoint_id=tmp_path, planner=te.TELoadPlanner())
+        twin = build()
+        twin.load_state_dict(state["model"])
+        assert_same(live_values(twin), expected)
 
     def test_a_missing_weight_is_still_an_error_unless_allowed(self, tmp_path):
         save(train(build("Linear")), tmp_path)
@@ -133,9 +152,11 @@ class TestOneRank:
         dcp.load(loaded, checkpoint_id=tmp_path, planner=te.TELoadPlanner())
         assert_same(loaded, saved)
 
-    def test_a_cached_plan_is_refused(self):
-        with pytest.raises(ValueError, match="enable_plan_caching"):
-            te.TESavePlanner(enable_plan_caching=True)
+    def test_another_librarys_bytes_must_be_in_the_checkpoint(self, tmp_path):
+        dcp.save({"weight": torch.ones(2)}, checkpoint_id=tmp_path)
+        state = {"a._extra_state": torch.zeros(3, dtype=torch.uint8)}
+        with pytest.raises(dcp.CheckpointException, match="Missing key.*a._extra_state"):
+            dcp.load(state, checkpoint_id=tmp_path, planner=te.TELoadPlanner())
 
 
 def train_apart(rank, cause):
@@ -292,13 +313,94 @@ class TestSeveralRanks:
 
         assert on_ranks(2, run) == [True, None]
 
-    def test_dcp_to_torch_save_gives_a_model_that_loads(self, tmp_path):
-        saved = save_on_ranks(2, tmp_path / "dcp", "reduce_amax=False")
+    @pytest.mark.parametrize("form", ["dict", "tensor", "pickle"])
+    @pytest.mark.parametrize("nested", [False, True])
+    def test_dcp_to_torch_save_gives_a_model_that_loads(self, nested, form, tmp_path):
+        def run(rank):
+            model = train_apart(rank, "reduce_amax=False")
+            with te.extra_state_format(form):
+                state = {"model": model.state_dict()} if nested else model.state_dict()
+            dcp.save(state, checkpoint_id=tmp_path / "dcp", planner=te.TESavePlanner())
+            return live_values(model)
+
+        saved, model = on_ranks(2, run), build(*KINDS)
         dcp_to_torch_save(tmp_path / "dcp", tmp_path / "full.pt")
-        model = build(*KINDS)
-        with pytest.warns(UserWarning, match="may have differed"):
-            model.load_state_dict(torch.load(tmp_path / "full.pt")["model"])
+        state = torch.load(tmp_path / "full.pt")
+        with pytest.warns(te.InexactResumeWarning, match="may have differed"):
+            model.load_state_dict(state.pop("model") if nested else state)
         assert_same(live_values(model), saved[0])
+        assert not nested or state == {}
+
+    def test_a_cached_plan_follows_the_state(self, tmp_path):
+        def run(rank):
+            model, results = train_apart(rank, "none"), []
+            for number, grad in enumerate([True, False, True]):
+                with torch.set_grad_enabled(grad):
+                    step(model, seed=100 + rank + number)
+                planner = te.TESavePlanner(enable_plan_caching=True)
+                save(model, tmp_path / str(number), planner)
+                results.append((live_values(model), model[0].weight.detach()))
+            planner.set_up_planner({"model": model.state_dict()})
+            assert not planner.create_local_plan().usable
+            for number, (expected, weight) in enumerate(results):
+                twin = build(*KINDS)
+                values, warned = load_and_warn(twin, tmp_path / str(number), te.TELoadPlanner())
+                assert_same((values, twin[0].weight), (expected, weight))
+                assert warned == []
+
+        on_ranks(2, run)
+
+    def test_a_saving_process_records_the_ranks_of_the_job(self, tmp_path):
+        def run(rank):
+            # The saving processes meet here.
+            os.environ["MASTER_ADDR"] = "127.0.0.1"
+            model, group = train_apart(rank, "reduce_amax=False"), dist.new_group([1, 2])
+            if rank == 0:
+                return
+            dcp.async_save(
+                {"model": model.state_dict()},
+                checkpoint_id=tmp_path,
+                planner=te.TESavePlanner(),
+                process_group=group,
+                async_checkpointer_type=AsyncCheckpointerType.PROCESS,
+            ).result()
+            twin = build(*KINDS)
+            state = {"model": twin.state_dict()}
+            with fp8_warnings() as warned:
+                planner = te.TELoadPlanner()
+                dcp.load(state, checkpoint_id=tmp_path, planner=planner, process_group=group)
+                twin.load_state_dict(state["model"])
+            assert_same(live_values(twin), live_values(model))
+            assert warned == []
+
+        on_ranks(3, run)
+
+    @pytest.mark.parametrize("apart", ["nothing", "model", "everything"])
+    def test_shards_under_one_key_are_refused(self, apart, tmp_path):
+        def state_of(seed, rank):
+            torch.manual_seed(seed)
+            model = build("Linear")
+            optimizer = torch.optim.Adam(model.parameters())
+            (model[0].weight * torch.randn(16, 16)).sum().backward()
+            optimizer.step()
+            model_key = "model" if apart == "nothing" else f"model{rank}"
+            optimizer_key = f"optimizer{rank}" if apart == "everything" else "optimizer"
+            state = {model_key: model.state_dict(), optimizer_key: optimizer.state_dict()}
+            return state, [model[0].weight, optimizer.state[model[0].weight]["exp_avg"]]
+
+        def run(rank):
+            state, expected = state_of(rank, rank)
+            if apart != "everything":
+                key = "model.0.weight" if apart == "nothing" else "optimizer.state.0.exp_avg"
+                with pytest.raises(dcp.CheckpointException, match=f"{key}.*a key of its own"):
+                    dcp.save(state, checkpoint_id=tmp_path, planner=te.TESavePlanner())
+                return
+            dcp.save(state, checkpoint_id=tmp_path, planner=te.TESavePlanner())
+            state, loaded = state_of(9, rank)
+            dcp.load(state, checkpoint_id=tmp_path, planner=te.TELoadPlanner())
+            assert_same(loaded, expected)
+
+        on_ranks(2, run)
 
     def test_the_frozen_sample_of_layout_version_1(self):
         folder = DATA / "format-1"
@@ -310,8 +412,9 @@ class TestSeveralRanks:
 
         assert_same(on_ranks(2, run), torch.load(folder / "per-rank-live.pt"))
 
+    @pytest.mark.parametrize("planner", [dcp.DefaultLoadPlanner, te.TELoadPlanner])
     @pytest.mark.parametrize("scales", [(2.0, 2.0), (1.0, 4.0), (4.0, 1.0)])
-    def test_shards_of_an_fp8_weight_keep_their_values(self, scales, tmp_path):
+    def test_shards_of_an_fp8_weight_keep_their_values(self, scales, planner, tmp_path):
         def weight(values, scale_inv):
             quantizer = te.Float8Quantizer(
                 torch.ones(1) / scale_inv, torch.zeros(1), te.DType.kFloat8E4M3
@@ -329,6 +432,6 @@ class TestSeveralRanks:
         on_ranks(2, run)
         loaded = weight(torch.zeros(4, 4), 1.0)
         with fp8_warnings() as warned:
-            dcp.load({"weight": loaded}, checkpoint_id=tmp_path, planner=te.TELoadPlanner())
+            dcp.load({"weight": loaded}, checkpoint_id=tmp_path, planner=planner())
         assert_same(loaded._data.view(torch.float8_e4m3fn).float() * loaded._scale_inv, values)
         assert len(warned) == (scales[0] != scales[1])

@@ -375,7 +375,7 @@ class TestConstruction:
         source = train(MODULES["Linear"](), seeds=range(5))
         with te.quantized_model_init(recipe=DelayedScaling(amax_history_len=built_length)):
             module = te.Linear(16, 16, device="meta")
-        assert isinstance(module.state_dict()["_extra_state"], tuple)
+        assert isinstance(module.get_extra_state(), dict)
         weight_scale = quantizers(module, "fwd")[1].scale
         module.set_extra_state(source.get_extra_state())
         assert weight_scale == live_values(source)["scale_fwd"][1]
@@ -433,27 +433,6 @@ class TestChangedRecipe:
 
 class TestKnownLimits:
     """What DCP does where the state is a tuple. Each of these is in the documentation."""
-
-    def test_dcp_load_alone_restores_weights_but_no_fp8_state(self, tmp_path):
-        source, target = train(build("Linear")), build("Linear")
-        dcp.save(source.state_dict(), checkpoint_id=tmp_path)
-        dcp.load(target.state_dict(), checkpoint_id=tmp_path)
-        assert torch.equal(target[0].weight, source[0].weight)
-        assert live_values(target) == {}
-
-    def test_a_state_dict_from_before_training_holds_no_fp8_state(self, tmp_path):
-        model = build("Linear")
-        cached = {"model": model.state_dict()}
-        train(model)
-        dcp.save(cached, checkpoint_id=tmp_path)
-        assert live_values(dcp_load(build("Linear"), tmp_path)) == {}
-
-    def test_the_default_planner_without_flattening_drops_the_state(self, tmp_path):
-        dcp.save(train(build("Linear")).state_dict(), checkpoint_id=tmp_path)
-        state = build("Linear").state_dict()
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
-        dcp.load(state, checkpoint_id=tmp_path, planner=planner)
-        assert state["0._extra_state"].numel() == 0
 
     def test_an_empty_state_into_a_trained_module_is_an_error(self, tmp_path):
         dcp.save({"model": build("Linear").state_dict()}, checkpoint_id=tmp_path)

@@ -66,3 +66,23 @@ def pack_with_values(
     values = new_floats(source.numel())
     flat = torch.frombuffer(values, dtype=torch.float32).copy_(source)
     return split_like(flat, tensors), values
+
+
+def copy_into(buffers: dict[str, torch.Tensor], state: dict[str, torch.Tensor]) -> None:
+    """Copy in place, as the global amax buffers and captured graphs refer to this memory.
+
+    A history of another length is cut or padded at its end, as `adjust_amax_history_length` does.
+    """
+    sources = [state[key] for key in buffers]
+    flat = shared_storage(buffers.values()) if buffers else None
+    if flat is not None and all(s.shape == b.shape for s, b in zip(sources, buffers.values())):
+        # From ordinary host memory, a copy returns once the source has been read.
+        flat.copy_(flatten(sources), non_blocking=True)
+        return
+    for source, buffer in zip(sources, buffers.values()):
+        if source.shape != buffer.shape:
+            buffer.fill_(1 if buffer.dim() == 1 else 0)
+            slots = min(source.shape[-1], buffer.shape[-1])
+            source, buffer = source[..., -slots:], buffer[..., -slots:]
+            source, buffer = source[: len(buffer)], buffer[: len(source)]
+        buffer.copy_(source, non_blocking=True)

@@ -23,6 +23,13 @@ TENSOR_KEYS = {"fwd": ("scale_fwd", "amax_history_fwd"), "bwd": ("scale_bwd", "a
 MODES = {"fwd": "forward", "bwd": "backward"}
 META_KEYS = {"fwd": "scaling_fwd", "bwd": "scaling_bwd"}
 
+PER_RANK_ADVICE = (
+    "Under DCP, call te.use_dcp_planners() or set NVTE_USE_DCP_PLANNERS=1, both to save and to"
+    " load; a script of your own can pass te.TESavePlanner() and te.TELoadPlanner() instead."
+    " Elsewhere, reduce amaxes over all ranks, and save before an FP8 evaluation or evaluate"
+    " outside FP8."
+)
+
 State = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
 
@@ -51,7 +58,18 @@ _RECIPE_TYPES = {
 
 
 class ExtraStateError(RuntimeError):
-    """Saved FP8 state was refused."""
+    """FP8 state cannot be loaded or saved. The message names the cause and the fix."""
+
+
+class InexactResumeWarning(UserWarning):
+    """A run that is resumed from this checkpoint may differ from the uninterrupted one.
+
+    To make every such warning an error:
+
+    .. code-block:: python
+
+        warnings.simplefilter("error", te.InexactResumeWarning)
+    """
 
 
 def damaged(cause: str) -> ExtraStateError:
@@ -104,6 +122,11 @@ def has_waiting_amaxes(
                 return True
             start += slots + state[history_key].numel()
     return False
+
+
+def may_be_another_ranks(state: State) -> bool:
+    """Whether the ranks may have differed, and no planner has vouched for this copy."""
+    return state["may_differ"] and state["world_size"] > 1 and not state["per_rank"]
 
 
 def world_size() -> int:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
-from ..rank_layout import LAYOUT_KEY, RankLayout, group_key
+from ..planners.ranks import LAYOUT_KEY, RankLayout, group_key
 from ..state import ExtraStateError, check_size, damaged
 
 _MAX_SAFETENSORS_HEADER = 100_000_000

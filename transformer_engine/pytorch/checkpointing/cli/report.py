@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..formats import TENSOR_MAGIC, decode
+from ..forms.codec import TENSOR_MAGIC, decode
 from ..state import (
     TENSOR_KEYS,
     ExtraStateError,

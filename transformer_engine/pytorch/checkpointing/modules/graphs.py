@@ -14,6 +14,7 @@ def set_aside_loaded_state(modules: Iterable[torch.nn.Module]) -> Callable[[], N
         for submodule in module.modules() if isinstance(module, torch.nn.Module) else ():
             if getattr(submodule, "_fp8_awaits_forward", False):
                 view = submodule._fp8_state()
+                view.before_autocast(None)
                 view.withdraw()
                 if view.progress.loaded is not None:
                     waiting.append((view, view.progress.loaded))

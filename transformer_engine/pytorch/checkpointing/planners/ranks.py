@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
-from .formats import is_wrapped
-from .state import TENSOR_KEYS, ExtraStateError, State, tensors_of, used_slots
+from ..entries.state_tensor import StateTensor
+from ..forms.codec import is_wrapped
+from ..state import TENSOR_KEYS, ExtraStateError, State, tensors_of, used_slots
 
 LAYOUT_VERSION = 1
 # The layout's key in `Metadata.planner_data`, and the prefix of the other groups' keys.
@@ -47,21 +48,17 @@ class RankLayout:
         return cls(layout["world_size"], layout["groups"])
 
 
-def group_path(key: str, group: int) -> tuple[str, str]:
-    """Where a later group's state stands in a nested state dict: outside the model's."""
-    return LAYOUT_KEY, f"{key}.{group}"
-
-
 def group_key(key: str, group: int) -> str:
     """The key of a group's state in the checkpoint."""
-    return ".".join(group_path(key, group)) if group else key
+    return f"{LAYOUT_KEY}.{key}.{group}" if group else key
 
 
 def is_fp8_state(key: str, value: Any) -> bool:
     """Whether an entry of a flat state dict is what a Transformer Engine module saves."""
     if key != "_extra_state" and not key.endswith("._extra_state"):
         return False
-    if type(value) is torch.Tensor:  # pylint: disable=unidiomatic-typecheck
+    is_plain = type(value) is torch.Tensor  # pylint: disable=unidiomatic-typecheck
+    if is_plain or isinstance(value, StateTensor):
         return value.dtype == torch.uint8 and value.dim() == 1
     return is_wrapped(value)
 

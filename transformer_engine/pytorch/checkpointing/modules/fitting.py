@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from .legacy import interleave_experts
+from ..forms.legacy import interleave_experts
+from ..state import ExtraStateError, State, Tensors, slot_counts
 from .load import Load
-from .packing import flatten, shared_storage
-from .state import ExtraStateError, State, Tensors, slot_counts
 
-_ATTENTION = "DotProductAttention"
+ATTENTION = "DotProductAttention"
 # Under current scaling, attention's delayed slots are the last of its full 9 and 6.
 _MIXED_ATTENTION_SLOTS = {"fwd": 3, "bwd": 2}
 # Kinds of module whose slots mean the same.
@@ -38,7 +37,7 @@ def check_owner(state: State, kind: str, slots: dict[str, int] | None, buffers: 
         return interleave_experts(state) if kind == "GroupedLinear" and not saved_kind else state
     if saved_slots == slot_counts(buffers):
         return state
-    if kind == _ATTENTION and saved_slots == _MIXED_ATTENTION_SLOTS:
+    if kind == ATTENTION and saved_slots == _MIXED_ATTENTION_SLOTS:
         return state
     raise _foreign(f"has the slots {saved_slots}, and this module has {slots}")
 
@@ -47,7 +46,7 @@ def check_live_recipe(
     state: State, kind: str, live: dict[str, Any], buffers: Tensors, load: Load
 ) -> bool:
     """Warn about what has changed since the save, and return whether the state fits."""
-    saved, attention = state["recipe"], kind == _ATTENTION
+    saved, attention = state["recipe"], kind == ATTENTION
     slots, live_slots = slot_counts(state), slot_counts(buffers)
     if saved == live and slots == live_slots:
         return True
@@ -69,26 +68,6 @@ def check_live_recipe(
             " will differ from an uninterrupted one.",
         )
     return fits
-
-
-def write(state: State, buffers: Tensors) -> None:
-    """Copy in place, as the global amax buffers and captured graphs refer to this memory.
-
-    A history of another length is cut or padded at its end, as `adjust_amax_history_length` does.
-    """
-    sources = [state[key] for key in buffers]
-    flat = shared_storage(buffers.values()) if buffers else None
-    if flat is not None and all(s.shape == b.shape for s, b in zip(sources, buffers.values())):
-        # From ordinary host memory, a copy returns once the source has been read.
-        flat.copy_(flatten(sources), non_blocking=True)
-        return
-    for source, buffer in zip(sources, buffers.values()):
-        if source.shape != buffer.shape:
-            buffer.fill_(1 if buffer.dim() == 1 else 0)
-            slots = min(source.shape[-1], buffer.shape[-1])
-            source, buffer = source[..., -slots:], buffer[..., -slots:]
-            source, buffer = source[: len(buffer)], buffer[: len(source)]
-        buffer.copy_(source, non_blocking=True)
 
 
 def _foreign(cause: str) -> ExtraStateError:

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...common import recipe as recipes
-from .state import check_size, damaged
+from ....common import recipe as recipes
+from ..state import check_size, damaged
 
 # State from 1.0 holds the amaxes of every module in the model, at about 100 opcodes each.
 _MAX_OPCODES = 500_000
@@ -34,6 +34,7 @@ _RECIPE_CLASSES = (
     "NVFP4BlockScaling",
     "QParams",
 )
+_MEGATRON_MODULE = "megatron.core.extensions.transformer_engine"
 _FORMAT = f"{_RECIPE_MODULE}.Format"
 _FLOAT_STORAGE = "torch.FloatStorage"
 
@@ -81,6 +82,9 @@ class _Reader:
             "collections.OrderedDict": lambda: {},  # pylint: disable=unnecessary-lambda
             "torch._utils._rebuild_tensor_v2": _build_tensor,
             "torch.storage._load_from_bytes": self.read_storage,
+            # Importing Megatron-Core replaces that function. Its recipe only extends ours.
+            "megatron.core.safe_globals.safe_load_from_bytes": self.read_storage,
+            f"{_MEGATRON_MODULE}.TEDelayedScaling": _blank_builder("DelayedScaling"),
             # Python 3.11 began by pickling enum members by name.
             "builtins.getattr": _format_by_name,
             "__builtin__.getattr": _format_by_name,

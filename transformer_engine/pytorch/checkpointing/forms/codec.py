@@ -1,22 +1,16 @@
-"""The forms that a state takes in a state dict, and the switch between them."""
+"""Turn a state into its tensor form, and any form back into a state."""
 
 from __future__ import annotations
 
 import io
 import json
 import operator
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..export import is_in_onnx_export_mode
-from .legacy import read_legacy_state
-from .staging import SavedState
-from .state import (
+from ..state import (
     TENSOR_KEYS,
     State,
     check_size,
@@ -26,80 +20,27 @@ from .state import (
     tensors_of,
     validate,
 )
-
-FORMAT_ENV = "NVTE_EXTRA_STATE_FORMAT"
-FORMATS = ("dict", "tensor", "pickle")
+from .legacy import read_legacy_state
 
 # No pickle starts with a zero byte.
 TENSOR_MAGIC = b"\0TEFP8\r\n"
 # Fixed, so that a module's tensor has the same length in every checkpoint.
 _HEADER_BYTES = 640
 
-_chosen_formats: list[str] = []
-
-
-@contextmanager
-def extra_state_format(name: str) -> Iterator[None]:
-    """Choose the form of FP8 state in ``get_extra_state()`` and ``state_dict()``.
-
-    Outside this context, ``NVTE_EXTRA_STATE_FORMAT`` chooses. Loading recognises every form.
-
-    Parameters
-    ----------
-    name : {"dict", "tensor", "pickle"}
-        ``"dict"``, the default, loads with the default planners of
-        ``torch.distributed.checkpoint``. ``"tensor"`` is a ``uint8`` tensor with no pickle, for
-        tools that accept only tensors. ``"pickle"`` is the form of earlier releases, which
-        Megatron-Core needs.
-    """
-    _chosen_formats.append(_checked_format(name, "extra_state_format"))
-    try:
-        yield
-    finally:
-        _chosen_formats.pop()
-
-
-def chosen_format() -> str:
-    """The form in which to save now."""
-    name = _chosen_formats[-1] if _chosen_formats else os.environ.get(FORMAT_ENV)
-    if name and name != "dict":
-        return _checked_format(name, FORMAT_ENV)
-    # The exporter treats every value in a state dict as a tensor.
-    return "tensor" if is_in_onnx_export_mode() else "dict"
-
-
-def _checked_format(name: str, source: str) -> str:
-    if name not in FORMATS:
-        raise ValueError(f"{source} must be one of {', '.join(FORMATS)}, but is {name!r}.")
-    return name
-
 
 def no_state() -> torch.Tensor:
     """What a module without delayed-scaling data saves."""
-    return torch.empty(0, dtype=torch.uint8, device="cpu")
-
-
-def wrap(value: Any) -> Any:
-    """Hide a state from DCP's flattening, which makes keys that a fresh module cannot predict.
-
-    DCP stores a tuple as one item of any size, and loads it in place of what the module offered.
-    """
-    return (value["version"], SavedState(value)) if _is_native(value) else value
-
-
-def wrap_extra_state(state_dict: dict[str, Any], prefix: str) -> None:
-    """Wrap the state that a module has just put into a state dict."""
-    key = f"{prefix}_extra_state"
-    if key in state_dict:
-        state_dict[key] = wrap(state_dict[key])
+    # It needs an address: Accelerate takes all tensors that have none for one, and keeps one.
+    return torch.from_numpy(np.empty(1, np.uint8)[:0])
 
 
 def is_wrapped(value: Any) -> bool:
-    """Whether a value came from `wrap`."""
-    return isinstance(value, tuple) and len(value) == 2 and _is_native(value[1])
+    """Whether a value is the dict form as a state dict holds it."""
+    return isinstance(value, tuple) and len(value) == 2 and is_native(value[1])
 
 
-def _is_native(value: Any) -> bool:
+def is_native(value: Any) -> bool:
+    """Whether a value is the dict form as `get_extra_state` gives it."""
     return isinstance(value, dict) and "version" in value and "may_differ" in value
 
 
@@ -117,6 +58,11 @@ def to_tensor(state: State) -> torch.Tensor:
     for tensor in tensors.values():
         data += tensor.numpy().astype("<f4", copy=False).tobytes()
     return torch.frombuffer(data, dtype=torch.uint8)
+
+
+def is_tensor_form(tensor: torch.Tensor) -> bool:
+    """Whether a byte tensor starts as the tensor form does."""
+    return bytes(tensor[: len(TENSOR_MAGIC)].tolist()) == TENSOR_MAGIC
 
 
 def _from_tensor(data: bytes) -> State:

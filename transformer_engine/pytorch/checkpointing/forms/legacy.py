@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
-from ...common.recipe import Recipe
-from .._extra_state import (
+from ....common.recipe import Recipe
+from ..._extra_state import (
     extra_state_pickle_advisory,
     should_load_extra_state_pickle,
     unsafe_pickle_extra_state_enabled,
 )
-from .pickle_reader import NotAdmitted, read_pickle
-from .state import (
+from ..state import (
     TENSOR_KEYS,
     ExtraStateError,
     State,
@@ -32,6 +31,7 @@ from .state import (
     validate,
     world_size,
 )
+from .pickle_reader import NotAdmitted, read_pickle
 
 # Earlier releases ignore this key, in which the pickle form keeps what they did not record.
 _FIELDS_KEY = "native_fields"
@@ -137,7 +137,8 @@ def _convert(content: Any) -> State | None:
         "version": 1,
         "module": None,
         "recipe": description,
-        "missed_updates": None,
+        # Earlier releases saved scales only for a module that took part in their updates.
+        "missed_updates": (0, 0),
         # It was not recorded, and most jobs resume on as many ranks as they had.
         "world_size": world_size(),
         "may_differ": not description.get("reduce_amax", True),

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from ...common.recipe import DelayedScaling
-from ..jit import no_torch_dynamo
-from ..quantization import CustomRecipeState, DelayedScalingRecipeState
-from ..tensor.float8_tensor import Float8Quantizer
-from .legacy import to_pickle
+from ....common.recipe import DelayedScaling
+from ...distributed import is_fp8_activation_recompute_enabled
+from ...jit import no_torch_dynamo
+from ...quantization import CustomRecipeState, DelayedScalingRecipeState
+from ...tensor.float8_tensor import Float8Quantizer
+from ..forms.legacy import to_pickle
+from ..packing import unflatten
+from ..state import META_KEYS, TENSOR_KEYS, State
 from .lifecycle import FP8State
-from .packing import unflatten
-from .state import META_KEYS, TENSOR_KEYS, State
 
 
 class ModuleState(FP8State):
@@ -82,13 +83,24 @@ def _slot_counts(num_gemms: int) -> dict[str, int]:
 
 
 @no_torch_dynamo()
-def before_setup(module: Any) -> None:
+def before_fp8_forward(module: Any, num_gemms: int) -> None:
     """Called by the first FP8 forward pass after construction or a load."""
-    ModuleState(module).withdraw()
-    module.fast_setattr("fp8_initialized", False)
+    view = ModuleState(module)
+
+    def set_up() -> None:
+        view.withdraw()
+        module.fast_setattr("fp8_initialized", False)
+        module.fast_setattr("_fp8_awaits_forward", False)
+        try:
+            module.init_fp8_metadata(num_gemms)
+            view.settle()
+        finally:
+            view.update_forward_hook()
+
+    view.before_forward(set_up, torch.is_grad_enabled() or is_fp8_activation_recompute_enabled())
 
 
 @no_torch_dynamo()
-def after_setup(module: Any) -> None:
-    """Called when that pass has built its recipe states."""
-    ModuleState(module).settle()
+def warn_if_state_is_lacking(module: Any) -> None:
+    """Called when a module that was loaded without FP8 state has set itself up for a recipe."""
+    ModuleState(module).warn_if_state_is_lacking()

@@ -1,0 +1,1 @@
+"""Where modules keep their FP8 state, and how a loaded state gets there."""

@@ -1,0 +1,1 @@
+"""DCP planners that keep the FP8 state of every rank."""
