@@ -1,6 +1,10 @@
 """te-checkpoint inspect."""
 
 import argparse
+import collections
+import dataclasses
+import enum
+import fractions
 import io
 import json
 import os
@@ -11,6 +15,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -31,16 +36,16 @@ def inspect(capsys):
 
 
 @pytest.mark.parametrize(
-    "sample, form, planner",
+    "sample, form",
     [
-        ("stock-2.21/delayed/dcp", "pickle", True),
-        ("stock-2.21/delayed/full.pt", "pickle", False),
-        ("format-1/dcp", "dict", False),
-        ("format-1/full.pt", "dict", False),
-        ("format-1/tensor.pt", "tensor", False),
+        ("stock-2.21/delayed/dcp", "pickle"),
+        ("stock-2.21/delayed/full.pt", "pickle"),
+        ("format-1/dcp", "dict"),
+        ("format-1/full.pt", "dict"),
+        ("format-1/tensor.pt", "tensor"),
     ],
 )
-def test_recorded_checkpoints(sample, form, planner, inspect):
+def test_recorded_checkpoints(sample, form, inspect):
     report = inspect(DATA / sample, "--json")
     live = torch.load((DATA / sample).with_name("live.pt"))
     assert [m["name"].removeprefix("model.") for m in report["modules"]] == ["0", "1", "2.0"]
@@ -48,7 +53,7 @@ def test_recorded_checkpoints(sample, form, planner, inspect):
     assert (module["format"], module["history_length"], module["recipe"]["margin"]) == (form, 16, 1)
     assert (module["min_scale"], module["max_scale"]) == (scales.min().item(), scales.max().item())
     assert report["findings"] == []
-    assert ("TELoadPlanner" in report["how_to_load"]) == planner
+    assert "TELoadPlanner" not in report["how_to_load"]
 
 
 def test_the_installed_command():
@@ -72,6 +77,192 @@ def test_safetensors_files_and_folders(inspect, tmp_path):
     save_file(state, tmp_path / "model.safetensors")
     for path in (tmp_path, tmp_path / "model.safetensors"):
         assert [m["format"] for m in inspect(path, "--json")["modules"]] == ["tensor", "none"]
+
+
+def save_shards(folder, name, save, index=None):
+    state = torch.load(DATA / "format-1/tensor.pt")
+    files = {key: name.format(int(key[0]) + 1) for key in state}
+    for file in set(files.values()):
+        save({key: state[key] for key in state if files[key] == file}, folder / file)
+    if index:
+        (folder / index).write_text(json.dumps({"weight_map": files}))
+
+
+@pytest.mark.parametrize(
+    "name, save, index",
+    [
+        ("model-{:05}-of-00003.safetensors", save_file, "model.safetensors.index.json"),
+        ("model-{:05}-of-00003.safetensors", save_file, None),
+        ("shard-00001-model-{:05}-of-00003.safetensors", save_file, None),
+        ("part{}.safetensors", save_file, "model.safetensors.index.json"),
+        ("pytorch_model-{:05}-of-00003.bin", torch.save, "pytorch_model.bin.index.json"),
+    ],
+)
+def test_a_shard_that_is_gone(name, save, index, inspect, tmp_path):
+    save_shards(tmp_path, name, save, index)
+    report = inspect(tmp_path, "--json")
+    assert [m["name"] for m in report["modules"]] == ["0", "1", "2.0"]
+    assert report["findings"] == []
+    (tmp_path / name.format(3)).unlink()
+    assert "is incomplete" in inspect(tmp_path, status=2)
+
+
+def test_one_shard_gets_no_all_clear(inspect, tmp_path):
+    save_shards(tmp_path, "model-{:05}-of-00003.safetensors", save_file)
+    text = inspect(tmp_path / "model-00001-of-00003.safetensors")
+    assert "Not checked: the model's other shards" in text and "Nothing is missing" not in text
+
+
+def test_two_models_in_a_folder_do_not_hide_each_other(inspect, tmp_path):
+    state = torch.load(DATA / "format-1/tensor.pt")
+    save_file({"0._extra_state": state["0._extra_state"][:-4]}, tmp_path / "model.safetensors")
+    save_file({"0._extra_state": state["0._extra_state"]}, tmp_path / "model_1.safetensors")
+    modules = inspect(tmp_path, "--json", status=1)["modules"]
+    assert {m["name"]: m["format"] for m in modules} == {
+        "model:0": "unreadable",
+        "model_1:0": "tensor",
+    }
+
+
+def save_as(kind, state, folder):
+    if kind == "DCP":
+        dcp.save(state, checkpoint_id=folder)
+        return folder
+    (torch.save if kind == "torch.save" else save_file)(state, folder / "model")
+    return folder / "model"
+
+
+FOREIGN = {
+    "floats": torch.ones(2, 3),
+    "integers": torch.arange(3),
+    "bytes": torch.arange(1, 99, dtype=torch.uint8),
+    "pickle": torch.frombuffer(bytearray(pickle.dumps(fractions.Fraction(1))), dtype=torch.uint8),
+    "dict": {"version": 3, "step": 7},
+    "pair": (2, {"step": 7}),
+    "text": "text",
+    "object": fractions.Fraction(1, 3),
+}
+
+
+@pytest.mark.parametrize(
+    "kind, name",
+    [
+        (kind, name)
+        for kind in ("DCP", "torch.save", "safetensors")
+        for name in FOREIGN
+        if kind != "safetensors" or torch.is_tensor(FOREIGN[name])
+    ],
+)
+def test_the_state_of_another_library(kind, name, inspect, tmp_path):
+    ours = torch.load(DATA / "format-1/tensor.pt")["0._extra_state"]
+    path = save_as(kind, {"a._extra_state": ours, "b._extra_state": FOREIGN[name]}, tmp_path)
+    report = inspect(path, "--json")
+    assert {m["name"]: m["format"] for m in report["modules"]} == {"a": "tensor", "b": "foreign"}
+    (finding,) = report["findings"]
+    assert finding.startswith("Not checked: 1 of 2 modules (b)")
+
+
+def test_foreign_state_does_not_hide_that_ours_was_stripped(inspect, tmp_path):
+    assert "were stripped" in inspect(save_as("DCP", {"b._extra_state": "text"}, tmp_path))
+
+
+@pytest.mark.parametrize("kind", ["DCP", "torch.save", "safetensors"])
+@pytest.mark.parametrize("sample", ["format-1/tensor.pt", "stock-2.21/delayed/full.pt"])
+@pytest.mark.parametrize("harm", [lambda data: data[:80], lambda data: data[8:], torch.zeros_like])
+def test_our_damaged_state_is_not_taken_for_another_library(kind, sample, harm, inspect, tmp_path):
+    state = {"a._extra_state": harm(torch.load(DATA / sample)["0._extra_state"]).clone()}
+    assert "Unreadable: a" in inspect(save_as(kind, state, tmp_path), status=1)
+
+
+@pytest.mark.parametrize("kind", ["DCP", "torch.save"])
+def test_a_changed_bit_in_a_scale(kind, inspect, tmp_path):
+    state = torch.load(DATA / "format-1/full.pt")["0._extra_state"]
+    path = save_as(kind, {"a._extra_state": state}, tmp_path)
+    file = next(path.glob("*.distcp")) if kind == "DCP" else path
+    data = bytearray(file.read_bytes())
+    data[data.index(state[1]["scale_fwd"].numpy().tobytes())] ^= 1
+    file.write_bytes(data)
+    assert "checksum" in inspect(path, status=1)
+
+
+def test_a_file_without_checksums(inspect, tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(torch.load(DATA / "format-1/full.pt"), tmp_path / "model.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert inspect(tmp_path / "model.pt") == inspect(DATA / "format-1/full.pt")
+
+
+def test_metadata_from_a_newer_pytorch(inspect, tmp_path, monkeypatch):
+    """torch 2.15 gave TensorProperties a sixth field, which earlier versions fail to unpickle."""
+    folder = shutil.copytree(DATA / "format-1/dcp", tmp_path / "dcp")
+    metadata = dcp.FileSystemReader(folder).read_metadata()
+    metadata.addition = {Stage.FIRST: collections.deque([Progress(1, {})])}
+    properties = dcp.metadata.TensorProperties
+    fields = properties.__getstate__
+    monkeypatch.setattr(properties, "__getstate__", lambda self: (*fields(self), Stage.FIRST))
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    assert inspect(folder) == inspect(DATA / "format-1/dcp")
+
+    del metadata.storage_data
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    message = inspect(folder, status=2)
+    assert "newer PyTorch" in message and "damaged" not in message
+
+
+class Stage(enum.Enum):
+    FIRST = 1
+
+
+@dataclasses.dataclass(slots=True)
+class Progress:
+    step: int
+    model: dict
+
+
+Pair = collections.namedtuple("Pair", "step model")
+
+
+@pytest.mark.parametrize("protocol", range(2, pickle.HIGHEST_PROTOCOL + 1))
+def test_whatever_else_a_file_holds(protocol, inspect, tmp_path):
+    state = torch.load(DATA / "format-1/full.pt")
+    first, second, third = ({key: state[key]} for key in state if "_extra_state" in key)
+    content = {
+        "losses": collections.deque([1.0], maxlen=9),
+        "others": [{1}, frozenset([2]), b"", b"\xff", 2**99, 1j, range(3), np.ones(3), Path("a")],
+        "tensors": [torch.ones(2).to_sparse(), torch.ones(2, dtype=torch.float8_e4m3fn)],
+        "progress": Progress(1, first),
+        "stages": collections.defaultdict(list, {Stage.FIRST: second}),
+        "history": collections.deque([Pair(1, third)]),
+    }
+    content["itself"] = content
+    torch.save(content, tmp_path / "model.pt", pickle_protocol=protocol)
+    found = inspect(tmp_path / "model.pt", "--json")["modules"]
+    expected = inspect(DATA / "format-1/full.pt", "--json")["modules"]
+    assert found[0]["name"] == "progress.model.0"
+    assert [{**m, "name": ""} for m in found] == [{**m, "name": ""} for m in expected]
+
+
+@pytest.mark.parametrize(
+    "name", ["step-{}", "checkpoint-{}/pytorch_model_fsdp_0", "run/epoch=0-step={}.ckpt"]
+)
+def test_the_newest_finished_checkpoint_is_suggested(name, inspect, tmp_path):
+    for step in (2, 11, 12):
+        shutil.copytree(DATA / "format-1/dcp", tmp_path / name.format(step))
+    (tmp_path / name.format(12) / ".metadata").unlink()
+    newest = tmp_path / name.format(11).removesuffix("/pytorch_model_fsdp_0")
+    assert inspect(tmp_path, status=2).endswith(f"try {newest}.\n")
+    assert inspect(newest) == inspect(DATA / "format-1/dcp")
+
+
+@pytest.mark.parametrize("margin", ["nan", "inf", "-inf"])
+def test_json_has_no_non_finite_number(margin, inspect, tmp_path):
+    state = torch.load(DATA / "format-1/full.pt")
+    state["0._extra_state"][1]["recipe"]["margin"] = float(margin)
+    state["0._extra_state"][1]["amax_history_fwd"][3, 0] = float("nan")
+    module = inspect(save_as("torch.save", state, tmp_path), "--json")["modules"][0]
+    assert (module["recipe"]["margin"], module["non_finite"]) == (margin, 2)
 
 
 def test_what_is_missing(inspect, tmp_path):
@@ -155,7 +346,7 @@ def test_no_code_in_a_checkpoint_runs(inspect, tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(Payload()))
     torch.save({"x": Payload()}, tmp_path / "model.pt")
     inspect(tmp_path, status=2)
-    inspect(tmp_path / "model.pt", status=2)
+    assert "there is no _extra_state key" in inspect(tmp_path / "model.pt")
     assert not (tmp_path / "ran").exists()
 
 
@@ -171,6 +362,8 @@ def test_no_code_in_a_checkpoint_runs(inspect, tmp_path):
         ("notes.txt", "not a DCP folder, a torch.save file or a safetensors file"),
         ("other.zip", "not a state dict"),
         ("tensor.pt", "not a state dict"),
+        ("model.pt", "whole pickled model"),
+        ("old.pt", "format from before 1.6"),
         ("short.pt", "cut short"),
         ("short.safetensors", "cut short"),
     ],
@@ -184,6 +377,9 @@ def test_one_sentence_for_what_is_no_checkpoint(path, cause, inspect, tmp_path):
     with zipfile.ZipFile(tmp_path / "other.zip", "w") as archive:
         archive.writestr("notes.txt", "some notes")
     torch.save(torch.ones(2), tmp_path / "tensor.pt")
+    model = te.Linear(16, 16, bias=False, init_method=torch.nn.init.zeros_, device="cpu")
+    torch.save({"model": model}, tmp_path / "model.pt")
+    torch.save({}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
     os.truncate(shutil.copy(DATA / "format-1/full.pt", tmp_path / "short.pt"), 5000)
     save_file({"weight": torch.ones(100)}, tmp_path / "short.safetensors")
     os.truncate(tmp_path / "short.safetensors", 200)

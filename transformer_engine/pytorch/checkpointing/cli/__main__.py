@@ -8,7 +8,8 @@ import os
 import sys
 from pathlib import Path
 
-from .readers import Unreadable, open_checkpoint
+from .checkpoint import Unreadable
+from .readers import open_checkpoint
 from .report import as_text, escape, inspect
 
 
@@ -26,7 +27,7 @@ def main(arguments: list[str] | None = None) -> int:
         "path",
         type=Path,
         metavar="PATH",
-        help="a DCP folder, a torch.save file or a safetensors file",
+        help="a DCP folder, a torch.save or safetensors file, or a trainer's checkpoint folder",
     )
     command.add_argument("--json", action="store_true", help="print JSON for scripts")
     options = parser.parse_args(arguments)

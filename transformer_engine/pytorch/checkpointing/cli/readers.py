@@ -1,201 +1,93 @@
-"""Find the ``_extra_state`` values in each kind of checkpoint, and read nothing else."""
+"""Tell what kind of checkpoint a path is, and open it."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import importlib
-import io
-import json
-import pickle
-import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path, PurePosixPath
-from typing import Any
+import re
+from pathlib import Path
 
-import torch
-from torch.distributed.checkpoint.metadata import Metadata
+from . import shards
+from .checkpoint import Checkpoint, Entries, Unreadable, read_bytes
+from .dcp_folder import open_dcp
+from .safetensors_file import open_safetensors
+from .torch_archive import open_torch_file
 
-from ..planners.ranks import LAYOUT_KEY, RankLayout, group_key
-from ..state import ExtraStateError, check_size, damaged
-
-_MAX_SAFETENSORS_HEADER = 100_000_000
-
-
-class Unreadable(Exception):
-    """The path is no checkpoint that can be read. The message is one sentence."""
-
-
-@dataclasses.dataclass
-class Checkpoint:
-    kind: str
-    # For each key: a reader of its value, or several where groups of ranks differed.
-    entries: dict[str, list[Callable[[], Any]]]
-    ranks: int = 1
-    layout: RankLayout | None = None
+# What torch.save wrote first, before it wrote zip files.
+_OLD_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
     if not path.exists():
         raise Unreadable(f"{path} does not exist.")
     if path.is_dir():
-        return _open_folder(path)
+        if checkpoint := _open_folder(path):
+            return checkpoint
+        if inside := _newest_inside(path):
+            raise Unreadable(f"{path} is not a checkpoint, but holds some: try {inside}.")
+        raise Unreadable(f"{path} holds no checkpoint.")
     if path.name == ".metadata" or path.suffix == ".distcp":
         raise Unreadable(f"{path} is one file of a DCP checkpoint: name its folder, {path.parent}.")
-    start = b""
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(9)
+    checkpoint = _open_file(path)
+    checkpoint.is_one_shard = shards.is_one_of_several(path)
+    return checkpoint
+
+
+def _open_file(path: Path) -> Checkpoint:
+    start = read_bytes(path, 0, 32) if path.is_file() else b""
     if start.startswith(b"PK\x03\x04"):
-        return _open_torch_file(path)
-    if start[8:] == b"{":
-        return Checkpoint("safetensors", _safetensors_entries(path))
+        return open_torch_file(path)
+    if start[8:9] == b"{":
+        return open_safetensors(path)
+    if _OLD_TORCH_MAGIC in start:
+        raise Unreadable(f"{path} has torch.save's format from before 1.6, which is not supported.")
     raise Unreadable(f"{path} is not a DCP folder, a torch.save file or a safetensors file.")
 
 
-def _open_folder(folder: Path) -> Checkpoint:
+def _open_folder(folder: Path) -> Checkpoint | None:
     if (folder / ".metadata").exists():
-        return _open_dcp(folder)
+        return open_dcp(folder)
     if any(folder.glob("__*.metadata")):
         raise Unreadable(f"{folder} was saved with use_collectives=False, which is not supported.")
     if any(folder.glob("*.distcp")):
         raise Unreadable(
             f"{folder} is an unfinished checkpoint, as it has no .metadata: use an earlier one."
         )
-    if shards := sorted(folder.glob("*.safetensors")):
-        entries = {k: v for shard in shards for k, v in _safetensors_entries(shard).items()}
-        return Checkpoint("safetensors", entries)
-    inside = [metadata.parent for metadata in folder.glob("*/.metadata")]
-    inside = inside or [
-        file for file in folder.iterdir() if file.suffix in (".pt", ".pth", ".ckpt")
-    ]
-    if inside:
-        raise Unreadable(f"{folder} is not a checkpoint, but holds some: try {max(inside)}.")
-    raise Unreadable(f"{folder} holds no checkpoint.")
+    for stem, suffix in (("*", ".safetensors"), ("pytorch_model*", ".bin")):
+        shards.check_complete(folder, suffix)
+        if files := sorted(folder.glob(stem + suffix)):
+            return _open_files(files)
+    # Where Trainer and Accelerate keep sharded state.
+    models = sorted(folder.glob("pytorch_model_fsdp_*/"))
+    if len(models) > 1:
+        raise Unreadable(f"{folder} holds {len(models)} models: name one, such as {models[0]}.")
+    return _open_folder(models[0]) if models else None
 
 
-def _is_extra_state(key: object) -> bool:
-    return isinstance(key, str) and key.rpartition(".")[2].startswith("_extra_state")
+def _open_files(files: list[Path]) -> Checkpoint:
+    opened = [(shards.model_of(file), _open_file(file)) for file in files]
+    # Accelerate saves several models into one folder, and their keys may be the same.
+    owners = {(model, name) for model, checkpoint in opened for name in checkpoint.entries}
+    several_models = len(owners) > len({name for _, name in owners})
+    entries: Entries = {}
+    for model, checkpoint in opened:
+        for name, readers in checkpoint.entries.items():
+            entries[f"{model}:{name}" if several_models else name] = readers
+    return Checkpoint(opened[0][1].kind, entries)
 
 
-class _MetadataUnpickler(pickle.Unpickler):
-    """Admits the records that DCP writes, so that inspecting a checkpoint runs none of its code."""
+def _newest_inside(folder: Path, depth: int = 3) -> Path | None:
+    """The checkpoint with the highest number that opens, here or a few folders down."""
 
-    _RECORD_MODULES = tuple(f"torch.distributed.checkpoint.{m}" for m in ("metadata", "filesystem"))
+    def age(path: Path) -> tuple[list[int], bool, str]:
+        return [*map(int, re.findall(r"\d+", path.name))], "model" in path.name, path.name
 
-    def find_class(self, module: str, name: str) -> Any:
-        if module in ("pathlib", "pathlib._local"):
-            return PurePosixPath
-        if (module, name) == ("torch.serialization", "_get_layout"):
-            return str
-        if module == "torch" or module in self._RECORD_MODULES:
-            found = vars(importlib.import_module(module)).get(name)
-            is_record = dataclasses.is_dataclass(found) or name == "_MEM_FORMAT_ENCODING"
-            if is_record or found is torch.Size or isinstance(found, torch.dtype):
-                return found
-        return _Opaque
-
-
-class _Opaque:
-    """Stands in for any class or function that a checkpoint names."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-def _open_dcp(folder: Path) -> Checkpoint:
-    try:
-        metadata: Metadata = _MetadataUnpickler(
-            io.BytesIO((folder / ".metadata").read_bytes())
-        ).load()
-        places = {index.fqn: place for index, place in metadata.storage_data.items()}
-        ends: dict[str, int] = {}
-        for place in metadata.storage_data.values():
-            name = Path(place.relative_path).name
-            ends[name] = max(ends.get(name, 0), place.offset + place.length)
-        layout = RankLayout.read(metadata)
-        entries: dict[str, list[Callable[[], Any]]] = {}
-        for key in metadata.state_dict_metadata:
-            if _is_extra_state(key) and not key.startswith(f"{LAYOUT_KEY}."):
-                groups = range(len(layout.groups.get(key, [()])) if layout else 1)
-                sources = [places[group_key(key, group)] for group in groups]
-                entries[key] = [functools.partial(_read_item, folder, p) for p in sources]
-    except (ExtraStateError, OSError) as error:
-        raise Unreadable(f"{folder} cannot be read: {error}") from error
-    except Exception as error:
-        raise Unreadable(f"{folder}/.metadata is damaged, or is not DCP's.") from error
-    for name, end in ends.items():
-        if not (folder / name).is_file() or (folder / name).stat().st_size < end:
-            raise Unreadable(f"{folder} is incomplete, as {name} is missing or cut short.")
-    if metadata.planner_data is None and not entries and len(places) == len(metadata.storage_data):
-        raise Unreadable(f"{folder} was saved with flatten_state_dict=False, which hides its keys.")
-    ranks = layout.world_size if layout else len({name.rpartition("_")[0] for name in ends})
-    return Checkpoint("DCP", entries, ranks, layout)
-
-
-def _read_item(folder: Path, place: Any) -> Any:
-    if getattr(place, "transform_descriptors", None):
-        raise ExtraStateError("it is compressed or encrypted by a DCP extension")
-    data = _read_bytes(folder / Path(place.relative_path).name, place.offset, place.length)
-    try:
-        with torch.serialization.safe_globals([io.BytesIO]):
-            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise damaged("its bytes are not tensors and plain values") from error
-
-
-def _read_bytes(path: Path, offset: int, length: int) -> bytes:
-    check_size(length)
-    with path.open("rb") as file:
-        file.seek(offset)
-        return file.read(length)
-
-
-def _open_torch_file(path: Path) -> Checkpoint:
-    if not zipfile.is_zipfile(path):
-        raise Unreadable(f"{path} is unfinished or cut short.")
-    try:
-        unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins = [(_Opaque, name) for name in unknown if name != "_io.BytesIO"]
-        with torch.serialization.safe_globals([io.BytesIO, *stand_ins]):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        found = dict(_walk(content, "", set()))
-    except Exception as error:
-        raise Unreadable(f"{path} is a zip file, but not a state dict from torch.save.") from error
-    if not isinstance(content, (Mapping, list, tuple)):
-        raise Unreadable(f"{path} holds a single object, and not a state dict.")
-    return Checkpoint("torch.save", {k: [functools.partial(found.get, k)] for k in found})
-
-
-def _walk(content: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    if isinstance(content, (Mapping, list, tuple)) and id(content) not in seen:
-        seen.add(id(content))
-        for key, value in content.items() if isinstance(content, Mapping) else enumerate(content):
-            if _is_extra_state(key):
-                yield f"{prefix}{key}", value
-            else:
-                yield from _walk(value, f"{prefix}{key}.", seen)
-
-
-def _safetensors_entries(path: Path) -> dict[str, list[Callable[[], Any]]]:
-    def read(dtype: str, start: int, end: int) -> torch.Tensor:
-        if dtype != "U8" and end > start:
-            raise damaged(f"it has dtype {dtype}, not U8")
-        data = bytearray(_read_bytes(path, 8 + length + start, end - start))
-        return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0)
-
-    length = int.from_bytes(_read_bytes(path, 0, 8), "little")
-    try:
-        header = json.loads(_read_bytes(path, 8, min(length, _MAX_SAFETENSORS_HEADER)))
-        header.pop("__metadata__", None)
-        spans = {key: (entry["dtype"], *entry["data_offsets"]) for key, entry in header.items()}
-        size = path.stat().st_size - 8 - length
-        complete = all(0 <= start <= end <= size for _, start, end in spans.values())
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise Unreadable(f"{path} is not a safetensors file, or its header is damaged.") from error
-    if not complete:
-        raise Unreadable(f"{path} is unfinished or cut short.")
-    return {k: [functools.partial(read, *span)] for k, span in spans.items() if _is_extra_state(k)}
+    for path in sorted(folder.iterdir(), key=age, reverse=True):
+        try:
+            if path.is_file() and _open_file(path):
+                return path
+            if path.is_dir() and _open_folder(path):
+                return path
+            if path.is_dir() and depth > 1 and (inside := _newest_inside(path, depth - 1)):
+                return inside
+        except (Unreadable, OSError):
+            continue
+    return None

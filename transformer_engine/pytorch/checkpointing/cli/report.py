@@ -19,9 +19,15 @@ from ..state import (
     slot_counts,
     used_slots,
 )
-from .readers import Checkpoint
+from .checkpoint import Checkpoint
 
 Report = dict[str, Any]
+
+# Every state of ours holds one of these, as a key or among its bytes.
+_MARKS = ("scale_fwd", "scale_bwd", "may_differ", "extra_fp8_variables", "transformer_engine")
+_SHORTEST_STATE = 640
+
+_ONE_SHARD = "Not checked: the model's other shards. Name their folder to read them all."
 
 # No finding, as an ordinary FSDP2 run looks the same.
 _RANKS_UNKNOWN = (
@@ -35,25 +41,33 @@ def inspect(checkpoint: Checkpoint) -> Report:
     return {
         "kind": checkpoint.kind,
         "modules": modules,
-        "findings": _findings(modules),
+        "findings": _findings(checkpoint, modules),
         "how_to_load": _how_to_load(checkpoint, modules),
     }
 
 
-def _module(key: str, readers: list[Callable[[], Any]], checkpoint: Checkpoint) -> Report:
-    row: Report = {"name": key.removesuffix("._extra_state"), "format": "none"}
+def _module(name: str, readers: list[Callable[[], Any]], checkpoint: Checkpoint) -> Report:
+    row: Report = {"name": name, "format": "none"}
     row.update(dict.fromkeys(("recipe", "history_length", "min_scale", "max_scale", "error")))
     row.update(non_finite=0, rank_states=len(readers), ranks_lost=False, ranks_unknown=False)
     extremes: list[float] = []
     for read in readers:
+        value = None
         try:
             value = read()
             state = decode(value)
         except ExtraStateError as error:
+            if value is not None and not _is_ours(value):
+                return {**row, "format": "foreign"}
             return {**row, "format": "unreadable", "error": str(error)}
         if state is None:
             continue
-        row.update(format=_format_of(value), recipe=state["recipe"])
+        row.update(format=_format_of(value), recipe=dict(state["recipe"]))
+        for setting, number in state["recipe"].items():
+            # JSON has no such numbers.
+            if isinstance(number, float) and not math.isfinite(number):
+                row["recipe"][setting] = str(number)
+                row["non_finite"] += 1
         row["history_length"] = history_length(state)
         if checkpoint.layout is None and not state["per_rank"]:
             row.update(_lost_rank_state(state, checkpoint))
@@ -64,6 +78,22 @@ def _module(key: str, readers: list[Callable[[], Any]], checkpoint: Checkpoint) 
                 extremes += filter(math.isfinite, scale[used_slots(state, way)].tolist())
     row.update(min_scale=min(extremes, default=None), max_scale=max(extremes, default=None))
     return row
+
+
+def _is_ours(value: Any) -> bool:
+    """Whether a value that did not decode is damaged FP8 state, and not another library's."""
+    if isinstance(value, (tuple, list)):
+        return len(value) == 2 and isinstance(value[1], dict) and _is_ours(value[1])
+    if isinstance(value, dict):
+        return any(mark in value for mark in _MARKS)
+    if isinstance(value, torch.Tensor):
+        data = value[: 2**20].to(torch.uint8).numpy().tobytes() if value.ndim == 1 else b""
+    else:
+        data = value.getvalue() if isinstance(value, io.BytesIO) else b""
+    # A write that was lost leaves zeros.
+    if len(data) > _SHORTEST_STATE and not any(data):
+        return getattr(value, "dtype", None) == torch.uint8
+    return TENSOR_MAGIC[1:-2] in data or any(mark.encode() in data for mark in _MARKS)
 
 
 def _lost_rank_state(state: State, checkpoint: Checkpoint) -> Report:
@@ -88,12 +118,21 @@ def _format_of(value: Any) -> str:
     return "dict"
 
 
-def _findings(modules: list[Report]) -> list[str]:
-    if not modules:
-        return [
-            "Missing: there is no _extra_state key. If the model has Transformer Engine modules,"
-            " the keys were stripped, and a run under delayed scaling does not resume exactly."
-        ]
+def _has_our_keys(modules: list[Report]) -> bool:
+    return any(module["format"] != "foreign" for module in modules)
+
+
+def _findings(checkpoint: Checkpoint, modules: list[Report]) -> list[str]:
+    findings = []
+    if checkpoint.is_one_shard:
+        findings.append(_ONE_SHARD)
+    elif not _has_our_keys(modules):
+        findings.append(
+            "Missing: there is no _extra_state key of Transformer Engine's. If the model has its"
+            " modules, the keys were stripped, and a run under delayed scaling does not resume"
+            " exactly."
+        )
+    remedy = " Save with te.TESavePlanner(), or call te.use_dcp_planners() in a framework."
     checks: list[tuple[Callable[[Report], Any], str]] = [
         (
             lambda module: module["format"] == "none",
@@ -103,10 +142,17 @@ def _findings(modules: list[Report]) -> list[str]:
             ),
         ),
         (
+            lambda module: module["format"] == "foreign",
+            (
+                "Not checked: {} hold state that is not recognisably Transformer Engine's. That is"
+                " right for modules of other libraries."
+            ),
+        ),
+        (
             lambda module: module["non_finite"],
             (
-                "Non-finite: scales or amaxes in {}. Such a slot keeps its scale until an infinite"
-                " amax has left the history."
+                "Non-finite: scales, amaxes or settings in {}. A slot keeps its scale until an"
+                " infinite amax has left the history."
             ),
         ),
         (
@@ -115,13 +161,11 @@ def _findings(modules: list[Report]) -> list[str]:
         ),
         (
             lambda module: module["ranks_lost"],
-            (
-                "Possibly different between ranks: {}. Only one rank's state is kept, so a resume"
-                " of several ranks may not be exact. Save with te.TESavePlanner()."
-            ),
+            "Possibly different between ranks: {}. Only one rank's state is kept, so a resume"
+            " of several ranks may not be exact."
+            + ("" if checkpoint.from_megatron else remedy),
         ),
     ]
-    findings = []
     for applies, sentence in checks:
         if names := [module["name"] for module in modules if applies(module)]:
             examples = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
@@ -130,12 +174,17 @@ def _findings(modules: list[Report]) -> list[str]:
 
 
 def _how_to_load(checkpoint: Checkpoint, modules: list[Report]) -> str:
+    if checkpoint.from_megatron:
+        return (
+            "state = dist_checkpointing.load(model.sharded_state_dict(), PATH), then"
+            " model.load_state_dict(state)"
+        )
     if checkpoint.kind != "DCP":
         read = "torch.load" if checkpoint.kind == "torch.save" else "safetensors.torch.load_file"
-        strict = "" if modules else ", strict=False"
+        strict = "" if _has_our_keys(modules) else ", strict=False"
         return f"state = {read}(FILE), then model.load_state_dict(the model's part of it{strict})"
-    plain = all(m["format"] in ("dict", "none") and m["rank_states"] == 1 for m in modules)
-    planner = "" if modules and plain else ", planner=te.TELoadPlanner()"
+    plain = _has_our_keys(modules) and all(module["rank_states"] == 1 for module in modules)
+    planner = "" if plain else ", planner=te.TELoadPlanner()"
     advice = f"dcp.load(state, checkpoint_id=PATH{planner}), then set_state_dict(...)"
     if any(module["rank_states"] > 1 for module in modules):
         advice += f", on {checkpoint.ranks} ranks for an exact resume"
