@@ -1,0 +1,131 @@
+"""The model and the data that the frameworks train, and what is compared afterwards."""
+
+import dataclasses
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformer_engine.pytorch as te
+from framework_cases import LAST_STEP
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, init_device_mesh
+from transformer_engine.common.recipe import DelayedScaling
+
+TOKENS, HIDDEN = 64, 64
+LEARNING_RATE = 1e-2
+RECIPE = DelayedScaling(amax_history_len=16)
+
+
+@dataclasses.dataclass
+class Run:
+    """A run from step 0 saves into the folder. Any other resumes from it, and saves nothing."""
+
+    device: str
+    folder: Path
+    scratch: Path
+    first_step: int
+    control: bool
+
+    @property
+    def steps(self):
+        return range(self.first_step, LAST_STEP)
+
+
+class Block(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.norm = te.LayerNorm(HIDDEN, device=device, dtype=torch.bfloat16)
+        self.up = te.Linear(HIDDEN, 2 * HIDDEN, device=device, params_dtype=torch.bfloat16)
+        self.down = te.Linear(2 * HIDDEN, HIDDEN, device=device, params_dtype=torch.bfloat16)
+
+    def forward(self, x):
+        # The input joins the normalised one, so that the batch's size shows in every amax.
+        return x + self.down(self.up(x + self.norm(x)).relu())
+
+
+class Model(torch.nn.Module):
+    """As in a real model, some modules have no FP8 state: the norms, and the head in BF16."""
+
+    def __init__(self, device, control):
+        super().__init__()
+        self.blocks = torch.nn.Sequential(Block(device), Block(device))
+        self.head = te.Linear(HIDDEN, HIDDEN, device=device, params_dtype=torch.bfloat16)
+        self.losses = []
+        if control:
+            hide_fp8_state(self)
+
+    def forward(self, x):
+        with te.autocast(recipe=RECIPE):
+            hidden = self.blocks(x)
+        loss = loss_of(self.head(hidden), x)
+        if torch.is_grad_enabled():
+            self.losses.append(loss.detach())
+        return loss
+
+
+def loss_of(output, x):
+    return (output.float() - x.roll(1, -1).float()).square().mean()
+
+
+def hide_fp8_state(model):
+    """Make the model neither offer nor take `_extra_state`, as projects that strip it do."""
+
+    def strip(module, state_dict, *_):
+        for key in [key for key in state_dict if key.endswith("_extra_state")]:
+            del state_dict[key]
+
+    def forgive(module, keys):
+        keys.missing_keys[:] = [key for key in keys.missing_keys if "_extra_state" not in key]
+
+    model.register_state_dict_post_hook(strip)
+    model.register_load_state_dict_pre_hook(strip)
+    model.register_load_state_dict_post_hook(forgive)
+
+
+def shard(model, device):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def adam(model):
+    return torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
+
+
+class OptimizerState:
+    """An optimizer as a `Stateful`."""
+
+    def __init__(self, model, optimizer):
+        self.model, self.optimizer = model, optimizer
+
+    def state_dict(self):
+        return get_optimizer_state_dict(self.model, self.optimizer)
+
+    def load_state_dict(self, state):
+        set_optimizer_state_dict(self.model, self.optimizer, state)
+
+
+def batch(step, rank, device="cpu"):
+    generator = torch.Generator().manual_seed(1000 * step + rank)
+    values = torch.randn(TOKENS, HIDDEN, generator=generator) * (3 - step % 3)
+    return values.to(device, torch.bfloat16)
+
+
+def results_of(model):
+    """This rank's losses and shards, and the scales and histories straight off the modules."""
+    weights, scales = {}, {}
+    for name, weight in model.named_parameters():
+        weights[name] = (
+            (weight.to_local() if isinstance(weight, DTensor) else weight).detach().cpu()
+        )
+    for name, module in model.named_modules():
+        if getattr(module, "fp8", False):
+            for way in ("scaling_fwd", "scaling_bwd"):
+                for field in ("scale", "amax_history"):
+                    scales[f"{name}.{way}.{field}"] = getattr(module.fp8_meta[way], field).cpu()
+    return {"losses": torch.stack(model.losses).cpu(), "weights": weights, "scales": scales}
