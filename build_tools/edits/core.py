@@ -43,7 +43,7 @@ MODULE_EDITS = [
         text="""
             from ..checkpointing.modules.module_state import (
                 ModuleState,
-                before_fp8_forward,
+                before_forward,
                 offer_packed_buffers,
                 warn_if_state_is_lacking,
             )
@@ -90,10 +90,11 @@ MODULE_EDITS = [
                     self._fp8_state().allocate()
 
             def _settle_fp8_state(self, num_gemms: int) -> None:
-                """Fit the state to the live recipe, if this pass is in FP8."""
+                """Finish a load, and fit the state to the live recipe if this pass is in FP8."""
                 manager = FP8GlobalStateManager
-                if manager.is_fp8_enabled() or manager.is_fp8_calibration():
-                    before_fp8_forward(self, num_gemms)
+                uses_fp8 = manager.is_fp8_enabled() or manager.is_fp8_calibration()
+                if uses_fp8 or self.primary_weights_in_fp8:
+                    before_forward(self, num_gemms, uses_fp8)
 
         ''',
         hashes=("b5fb143e66be",),
@@ -415,7 +416,7 @@ OTHER_EDITS = [
         file=_FUSED_ADAM,
         mentions="constants",
         action="before",
-        text="from ..checkpointing.activity import count_fused_adam_step",
+        text="from ..checkpointing.activity import before_fused_adam_step",
         hashes=("0d00fb3f11c4",),
     ),
     Edit(
@@ -425,7 +426,7 @@ OTHER_EDITS = [
         mentions="param_groups",
         action="before",
         text="""
-            count_fused_adam_step()
+            before_fused_adam_step()
 
         """,
         hashes=("0e73712195ae",),

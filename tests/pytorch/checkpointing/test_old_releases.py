@@ -197,6 +197,14 @@ def test_a_stateless_custom_recipe_needs_no_opt_in():
     assert live_values(module) == {}
 
 
+def test_our_own_pickle_of_a_custom_recipe_needs_no_opt_in():
+    source, target = train(MODULES["Linear"](), CUSTOM_RECIPE), MODULES["Linear"]()
+    with te.extra_state_format("pickle"):
+        target.set_extra_state(source.get_extra_state())
+    first_forward(target, CUSTOM_RECIPE)
+    assert_same(live_values(target), live_values(source))
+
+
 def test_a_function_in_the_recipe_needs_the_opt_in(monkeypatch):
     content = {"recipe": CUSTOM_RECIPE, **recorded("1"), "extra_fp8_variables": EXTRA}
     state, module = from_gpu(pickled, content), MODULES["LayerNormMLP"]()

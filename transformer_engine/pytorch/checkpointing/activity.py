@@ -34,10 +34,12 @@ def moment() -> tuple[int, ...]:
     return (*counts.updates, counts.autocasts)
 
 
-def count_fused_adam_step() -> None:
-    """Note that weights are being updated."""
+def before_fused_adam_step() -> None:
+    """Called before weights are updated, which casts FP8 weights with their modules' scales."""
     if not torch.compiler.is_compiling():
         counts.fused_adam_steps += 1
+        for module in list(_to_visit):
+            module._fp8_state().before_optimizer_step()
 
 
 def visit_at_next_autocast(module: torch.nn.Module) -> None:
@@ -49,8 +51,9 @@ def begin_autocast(recipe: Any) -> None:
     """Called when an autocast that uses FP8 state is entered."""
     if _to_visit:
         for module in list(_to_visit):
-            module._fp8_state().before_autocast(recipe)
+            # An error is raised here once. After that, only this module's own passes raise it.
             _to_visit.pop(module, None)
+            module._fp8_state().before_autocast(recipe)
     counts.autocasts += 1
 
 

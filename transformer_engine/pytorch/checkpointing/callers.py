@@ -114,11 +114,11 @@ def is_thread_of_async_save() -> bool:
     return any(module == f"{_DCP}._async_thread_executor" for module, _ in _frames())
 
 
-def will_dequantize() -> bool:
-    """Whether the caller takes a full state dict or Megatron-Core's, which hold no FP8 weights."""
+def will_dequantize(is_sharded: bool) -> bool:
+    """Whether the caller gathers shards or is Megatron-Core, which both dequantize FP8 weights."""
     for module, frame in _frames():
         if module == f"{_DCP}.state_dict":
-            if getattr(frame.f_locals.get("options"), "full_state_dict", False):
+            if is_sharded and getattr(frame.f_locals.get("options"), "full_state_dict", False):
                 return True
         elif module.startswith("megatron.") and frame.f_code.co_name == "sharded_state_dict":
             return True

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from ..distributed import _get_module_fsdp_state
 from ..quantized_tensor import QuantizedTensor
 from ..tensor.float8_tensor import Float8CurrentScalingQuantizer, Float8Quantizer
 from .activity import warn_once_per_save
@@ -15,6 +16,11 @@ from .activity import warn_once_per_save
 def local(tensor: torch.Tensor) -> Any:
     """This rank's part of a tensor."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def is_sharded(tensor: Any) -> bool:
+    """Whether several ranks hold parts of a tensor."""
+    return isinstance(tensor, DTensor) and tensor.device_mesh.size() > 1
 
 
 def is_quantized(tensor: Any) -> bool:
@@ -70,6 +76,10 @@ def warn_if_dequantizing_loses_scales(module: Any, name: str) -> None:
         if has_delayed_scale(weight):
             product = weight._scale_inv.item() * weight._quantizer.scale.item()
             comes_back = abs(product - 1) < 3e-7
+        elif has_current_scale(weight) and not weight._quantizer.force_pow_2_scales:
+            # The largest value sets the scale. In both formats, it is 7 times a power of two.
+            largest = 7 * weight._scale_inv
+            comes_back = abs(largest.to(weight.dtype).item() / largest.item() - 1) < 3e-7
         else:
             # A cast finds scales of its own, which give the same values if they are powers of two.
             is_mxfp8 = type(weight).__name__ == "MXFP8Tensor"
@@ -93,3 +103,16 @@ def renew_transpose(weight: Any) -> None:
 def has_transpose(weight: Any) -> bool:
     """Whether a Float8Tensor keeps a transposed copy, which the next pass will use."""
     return getattr(weight, "_transpose", None) is not None and not weight._transpose_invalid
+
+
+def gathered_copy(module: Any, parameter: Any) -> tuple[Any, int]:
+    """The whole weight that FSDP2 keeps between passes, if any, and this shard's first row."""
+    try:
+        group = _get_module_fsdp_state(module)._fsdp_param_group
+    except RuntimeError:
+        return None, 0
+    for shard in group.fsdp_params if group and not group._reshard_after_forward else ():
+        if shard.sharded_param is parameter:
+            first_row = shard.mesh_info.shard_mesh_rank * shard.padded_sharded_param_size[0]
+            return getattr(shard, "_unsharded_param", None), first_row
+    return None, 0

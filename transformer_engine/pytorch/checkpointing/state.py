@@ -16,6 +16,8 @@ FORMAT_VERSION = 1
 MAX_STATE_BYTES = 256 * 2**20
 # Stands for a function in a recipe. The live recipe supplies the function itself.
 CALLABLE = "<callable>"
+# Earlier releases ignore this key, in which the pickle form keeps what they did not record.
+FIELDS_KEY = "native_fields"
 
 # For each direction: the key of its scales, and the key of its amax history.
 TENSOR_KEYS = {"fwd": ("scale_fwd", "amax_history_fwd"), "bwd": ("scale_bwd", "amax_history_bwd")}

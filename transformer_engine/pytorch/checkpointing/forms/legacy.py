@@ -15,6 +15,7 @@ from ..._extra_state import (
     unsafe_pickle_extra_state_enabled,
 )
 from ..state import (
+    FIELDS_KEY,
     TENSOR_KEYS,
     ExtraStateError,
     State,
@@ -33,8 +34,6 @@ from ..state import (
 )
 from .pickle_reader import NotAdmitted, read_pickle
 
-# Earlier releases ignore this key, in which the pickle form keeps what they did not record.
-_FIELDS_KEY = "native_fields"
 # Fusible operations pickled one dict for each mode. 1.x had input, param and grad_output.
 _OP_MODES = ("forward", "backward", "input", "param", "grad_output")
 
@@ -65,7 +64,7 @@ def to_pickle(state: State, custom_recipe: Recipe | None, num_gemms: int | None)
         extra = {"fp8_max_fwd": limits.max_fwd, "fp8_max_bwd": limits.max_bwd}
         extra.update(fp8_checkpoint=True, num_gemms=num_gemms)
         content = {"recipe": recipe, **tensors, "extra_fp8_variables": extra}
-    content[_FIELDS_KEY] = fields_of(state)
+    content[FIELDS_KEY] = fields_of(state)
     return torch.frombuffer(bytearray(pickle.dumps(content)), dtype=torch.uint8)
 
 
@@ -123,8 +122,8 @@ def _convert(content: Any) -> State | None:
             if key in tensors and tensors[key].shape[:-1] != tensor.shape[:-1]:
                 raise damaged("its inputs and weights have different history lengths")
             tensors[key] = torch.cat([tensors[key], tensor], dim=-1) if key in tensors else tensor
-    if _FIELDS_KEY in content:
-        return validate({**content[_FIELDS_KEY], **tensors})
+    if FIELDS_KEY in content:
+        return validate({**content[FIELDS_KEY], **tensors})
 
     # 1.x saved no recipe, and had only delayed scaling.
     description = describe_recipe(recipe) if recipe is not None and recipe.delayed() else {}

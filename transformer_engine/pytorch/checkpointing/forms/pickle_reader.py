@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from ....common import recipe as recipes
-from ..state import check_size, damaged
+from ..state import FIELDS_KEY, check_size, damaged
 
 # State from 1.0 holds the amaxes of every module in the model, at about 100 opcodes each.
 _MAX_OPCODES = 500_000
@@ -64,12 +64,16 @@ def read_pickle(data: bytes, from_torch_save: bool) -> Any:
     """Return the plain values, recipes and CPU tensors in a pickle, or in a `torch.save` file."""
     reader = _Reader()
     try:
-        return reader.read_archive(data) if from_torch_save else reader.read_whole(data)
+        content = reader.read_archive(data) if from_torch_save else reader.read_whole(data)
     except (
         *(AttributeError, EOFError, LookupError, NotImplementedError, OverflowError),
         *(TypeError, ValueError, zipfile.BadZipFile),
     ) as error:
         raise damaged("its bytes are truncated, or are not a pickle") from error
+    # With its plain values beside it, the recipe is not needed, and may name a factory.
+    if reader.unknown_global and not (isinstance(content, dict) and FIELDS_KEY in content):
+        raise NotAdmitted(reader.unknown_global)
+    return content
 
 
 class _Reader:
@@ -78,6 +82,7 @@ class _Reader:
     def __init__(self) -> None:
         self.opcodes = 0
         self.bytes_read = 0
+        self.unknown_global = ""
         self.builders: dict[str, Callable[..., Any]] = {
             "collections.OrderedDict": lambda: {},  # pylint: disable=unnecessary-lambda
             "torch._utils._rebuild_tensor_v2": _build_tensor,
@@ -140,6 +145,8 @@ class _Reader:
                 function, arguments = _pop(stack, 2)
                 if not isinstance(arguments, tuple) or len(arguments) > 7:
                     raise ValueError("bad arguments")
+                if function.name not in self.builders:
+                    raise NotAdmitted(f"the global {function.name[:200]!r}")
                 stack.append(self.builders[function.name](*arguments))
             elif name == "BUILD":
                 self.fill_recipe(stack[-2], stack.pop())
@@ -153,11 +160,11 @@ class _Reader:
         return stack.pop()
 
     def admit(self, path: Any) -> _Global:
-        """Stand in for a global, if real state uses it."""
+        """Stand in for a global, and note the first that real state does not use."""
         self.spend(sum(map(len, path)))
         name = ".".join(path)
         if name not in self.builders and name != _FLOAT_STORAGE:
-            raise NotAdmitted(f"the global {name[:200]!r}")
+            self.unknown_global = self.unknown_global or f"the global {name[:200]!r}"
         return _Global(name)
 
     def spend(self, size: int) -> None:

@@ -7,11 +7,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from torch.distributed.tensor import DTensor
-
-from ...distributed import _get_module_fsdp_state
 from ..activity import moment, warn_once_per_save
-from ..fp8_weights import fp8_parameters, has_transpose, local
+from ..fp8_weights import fp8_parameters, gathered_copy, has_transpose, local
 from .roster import REGISTERED_SCALE_KEY
 
 if TYPE_CHECKING:
@@ -57,14 +54,9 @@ def _has_stopped_updating(view: FP8State, has_state: bool) -> bool:
 
 
 def _has_stale_transpose(module: Any, parameter: Any) -> bool:
-    if not isinstance(parameter, DTensor):
-        weight = local(parameter)
-        return has_transpose(weight) and not weight._transpose.equal(weight._data.movedim(-1, 0))
-    try:
-        group = _get_module_fsdp_state(module)._fsdp_param_group
-    except RuntimeError:
+    weight = local(parameter)
+    whole, first_row = (parameter, 0) if weight is parameter else gathered_copy(module, parameter)
+    if not has_transpose(whole) or weight._data is None:
         return False
-    if group is None or group._reshard_after_forward or not parameter.requires_grad:
-        return False
-    shard = next((p for p in group.fsdp_params if p.sharded_param is parameter), None)
-    return has_transpose(getattr(shard, "_unsharded_param", None))
+    transposed = whole._transpose.movedim(0, -1)
+    return not transposed[first_row : first_row + len(weight._data)].equal(weight._data)

@@ -15,8 +15,10 @@ from ..forms.codec import is_absent
 from ..fp8_weights import (
     address,
     fp8_parameters,
+    gathered_copy,
     has_current_scale,
     has_delayed_scale,
+    has_transpose,
     local,
     renew_transpose,
     sample,
@@ -45,6 +47,8 @@ class Incoming:
     value: Any = Ellipsis
     state: State | None = None
     has_begun = False
+    # Whether FSDP2 has put gathered weights into the module, which it will free.
+    is_gathered = False
 
     def __init__(self, view: FP8State) -> None:
         self.view, self.module = view, view.module
@@ -134,7 +138,7 @@ class Incoming:
             parameter = self.module._parameters[name]
             weight = local(parameter)
             if address(weight) != written.address:
-                # FSDP2 has gathered it already.
+                self.is_gathered = True
                 if written.values is not None:
                     self.load.warn_of_early_cast()
             elif not sample(weight).equal(written.sample):
@@ -149,13 +153,18 @@ class Incoming:
             # A cast to FP8 weights has written an amax.
             if self.state is not None:
                 self.view.restore(self.state, self.load, self.name)
-            self._remember_weights()
+            if not self.is_gathered:
+                self._remember_weights()
         self.view.update_forward_hook()
 
     def _remember_weights(self) -> None:
         weights = []
-        for weight in map(local, fp8_parameters(self.module).values()):
-            renew_transpose(weight)
+        for parameter in fp8_parameters(self.module).values():
+            renew_transpose(weight := local(parameter))
+            if weight is not parameter and has_transpose(
+                whole := gathered_copy(self.module, parameter)[0]
+            ):
+                whole.remove_caches()
             amax = weight._quantizer.amax.clone() if has_delayed_scale(weight) else None
             weights.append((weight, sample(weight), amax))
         _loaded_weights[self.module] = self.load, self.view.title(self.name), weights
@@ -170,6 +179,11 @@ def receive_load_in_place(view: FP8State, is_last_chance: bool = False) -> None:
         if is_last_chance:
             mark_as_received(view.module, keep_watching=False)
             view.update_forward_hook()
+
+
+def has_unchecked_weights(module: Any) -> bool:
+    """Whether the module's next forward pass must call `check_loaded_weights`."""
+    return module in _loaded_weights
 
 
 def check_loaded_weights(module: Any, is_last_check: bool) -> None:

@@ -26,7 +26,7 @@ from ..entries.saved_state import wrap
 from ..entries.state_tensor import MissingState, StateTensor
 from ..forms.codec import decode, is_absent, is_native, no_state, to_tensor
 from ..forms.switch import chosen_format
-from ..fp8_weights import warn_if_dequantizing_loses_scales
+from ..fp8_weights import is_sharded, warn_if_dequantizing_loses_scales
 from ..packing import copy_into, pack, pack_with_values
 from ..state import (
     FORMAT_VERSION,
@@ -47,7 +47,7 @@ from ..state import (
 )
 from .fitting import ATTENTION, check_live_recipe, check_owner, kind_of
 from .hazards import warn_of_hazards
-from .incoming import Incoming, check_loaded_weights, receive_load_in_place
+from .incoming import Incoming, check_loaded_weights, has_unchecked_weights, receive_load_in_place
 from .load import Load
 from .missed_updates import BACKLOG_KEY, Backlog
 from .roster import REGISTERED_SCALE_KEY, is_updated, registration, stand_in_values
@@ -89,6 +89,7 @@ class Progress:
     must_register_anew: bool = False
     # Operations only: whether the loaded state is from after a discard.
     was_loaded_discarded: bool = False
+    has_sharded_weights: bool = False
 
 
 class FP8State(abc.ABC):
@@ -189,10 +190,17 @@ class FP8State(abc.ABC):
             link = Link(self.module, prefix[:-1] or type(self.module).__name__)
             link.attach(entry)
             link.watch_weights(state_dict, prefix)
-            if not link.address and callers.is_loading_pretrained():
+            if self._is_new() and callers.is_loading_pretrained():
                 self.note_lack(Load.of(self.module), link.name, is_key_missing=False)
-            if self.has_fp8_weights() and self.is_running() and callers.will_dequantize():
+            if (
+                self.has_fp8_weights()
+                and self.is_running()
+                and callers.will_dequantize(self._is_sharded())
+            ):
                 warn_if_dequantizing_loses_scales(self.module, link.name)
+
+    def _is_sharded(self) -> bool:
+        return any(map(is_sharded, self.module._parameters.values()))
 
     def _is_new(self) -> bool:
         progress = self.progress
@@ -349,10 +357,15 @@ class FP8State(abc.ABC):
             lack.load.warn_of_lacking_state(self.title(lack.name))
         self._set_lack(None)
 
+    def before_optimizer_step(self) -> None:
+        """Called until that autocast."""
+        receive_load_in_place(self)
+
     def before_autocast(self, recipe: Any) -> None:
         """Called at the first autocast after a state dict was taken or loaded."""
         receive_load_in_place(self, is_last_chance=True)
         check_loaded_weights(self.module, is_last_check=True)
+        self.update_forward_hook()
         lack = self.progress.lack
         if lack is not None and lack.had_state and recipe and (recipe.delayed() or recipe.custom()):
             self.warn_if_state_is_lacking()
@@ -440,10 +453,11 @@ class FP8State(abc.ABC):
         """Whether the buffers are not yet those of the live recipe."""
         return self.progress.loaded is not None or self.progress.provisional
 
-    def before_forward(self, set_up: Callable[[], None], trains: bool) -> None:
+    def before_forward(self, set_up: Callable[[], None] | None, trains: bool) -> None:
         """Have `set_up` build the live recipe's buffers, and put the loaded values into them."""
         receive_load_in_place(self)
-        if self.needs_setup():
+        check_loaded_weights(self.module, is_last_check=True)
+        if set_up and self.needs_setup():
             # Later passes and loads write to what is built here.
             with outside_inference_mode():
                 set_up()
@@ -488,7 +502,7 @@ class FP8State(abc.ABC):
     def update_forward_hook(self, expects_load: bool = False) -> None:
         """A plain attribute, so that every later forward pass pays for one look-up only."""
         is_needed = expects_load or self.needs_setup() or self.progress.must_register_anew
-        vars(self.module)["_fp8_awaits_forward"] = is_needed
+        vars(self.module)["_fp8_awaits_forward"] = is_needed or has_unchecked_weights(self.module)
 
     def title(self, name: str) -> str:
         """How a message names the module."""

@@ -83,8 +83,8 @@ def _slot_counts(num_gemms: int) -> dict[str, int]:
 
 
 @no_torch_dynamo()
-def before_fp8_forward(module: Any, num_gemms: int) -> None:
-    """Called by the first FP8 forward pass after construction or a load."""
+def before_forward(module: Any, num_gemms: int, uses_fp8: bool) -> None:
+    """Called by the first forward pass after construction or a load."""
     view = ModuleState(module)
 
     def set_up() -> None:
@@ -97,7 +97,8 @@ def before_fp8_forward(module: Any, num_gemms: int) -> None:
         finally:
             view.update_forward_hook()
 
-    view.before_forward(set_up, torch.is_grad_enabled() or is_fp8_activation_recompute_enabled())
+    trains = torch.is_grad_enabled() or is_fp8_activation_recompute_enabled()
+    view.before_forward(set_up if uses_fp8 else None, trains)
 
 
 @no_torch_dynamo()

@@ -89,6 +89,9 @@ class OperationState(FP8State):
             if self._has_detached_shards():
                 load.warn_once("detached", _DETACHED)
             super().restore(state, load, name, buffers)
+            self.progress.has_sharded_weights |= any(
+                isinstance(p, DTensor) for p in self.module.parameters()
+            )
         # After a discard, these scales are not in the buffers.
         for weight, scale in zip(weights, _weight_scales(state)):
             weight._quantizer.scale.copy_(scale)
@@ -129,7 +132,14 @@ class OperationState(FP8State):
             discarded = {**state, **_initial_values(state)}
             discarded.update(missed_updates=None, may_differ=False)
         # With the state goes the need for it.
-        vars(progress).update(vars(Progress(discarded=discarded)))
+        after = Progress(discarded=discarded)
+        if progress.loaded is not None and progress.load and self._delayed_weights():
+            # The weights keep the loaded scales, which have not joined the updates.
+            if progress.has_sharded_weights:
+                progress.load.warn_once("detached", _DETACHED)
+            kept = {key: vars(progress)[key] for key in ("load", "name", "loaded_at")}
+            after = Progress(discarded=discarded, was_loaded_discarded=True, **kept)
+        vars(progress).update(vars(after))
         self.update_forward_hook()
 
     def after_reset(self) -> None:
