@@ -162,7 +162,8 @@ def chosen(form):
 def test_round_trip(tool, form, tmp_path):
     model = train(build())
     if form == "dict" and tool in NEED_TENSORS:
-        with pytest.raises((AttributeError, ValueError), match="tuple"):
+        # The user's own choice holds, even against a framework's needs.
+        with pytest.raises((AttributeError, ValueError), match="tuple"), chosen(form):
             tool(model, tmp_path)
         return
     with chosen(form):

@@ -43,6 +43,31 @@ class Model(torch.nn.Module):
         return x
 
 
+def weights_of(model):
+    """This rank's shards. FP8 weights are dequantised without rounding."""
+    weights = {}
+    for name, weight in model.named_parameters():
+        weight = weight._local_tensor if isinstance(weight, DTensor) else weight
+        if isinstance(weight, te.QuantizedTensor):
+            weight = weight.dequantize(dtype=torch.float32)
+        weights[name] = weight.detach().cpu()
+    return weights
+
+
+def scales_of(model):
+    """The scales and amax histories, read straight off the modules."""
+    values = {}
+    for name, module in model.named_modules():
+        metas = [getattr(module, "fp8_meta", None)]
+        metas += (getattr(module, "_fp8_metas", None) or {}).values()
+        for meta in filter(None, metas):
+            for key in ("scaling_fwd", "scaling_bwd"):
+                for field in ("scale", "amax_history"):
+                    if getattr(meta.get(key), field, None) is not None:
+                        values[f"{name}.{key}.{field}"] = getattr(meta[key], field).cpu()
+    return values
+
+
 class Run:
     def __init__(self, case, seed):
         self.case, self.mesh = case, mesh_for(case.parallel)
@@ -144,45 +169,21 @@ class Run:
         if "sdp" in self.case.parallel:
             self.model.reshard()
 
-    def weights(self):
-        """This rank's shards. FP8 weights are dequantised without rounding."""
-        weights = {}
-        for name, weight in self.model.named_parameters():
-            weight = weight._local_tensor if isinstance(weight, DTensor) else weight
-            if isinstance(weight, te.QuantizedTensor):
-                weight = weight.dequantize(dtype=torch.float32)
-            weights[name] = weight.detach().cpu()
-        return weights
-
-    def scales(self):
-        """The scales and amax histories, read straight off the modules."""
-        values = {}
-        for name, module in self.model.named_modules():
-            metas = [getattr(module, "fp8_meta", None)]
-            metas += (getattr(module, "_fp8_metas", None) or {}).values()
-            for meta in filter(None, metas):
-                for key in ("scaling_fwd", "scaling_bwd"):
-                    for field in ("scale", "amax_history"):
-                        if getattr(meta.get(key), field, None) is not None:
-                            values[f"{name}.{key}.{field}"] = getattr(meta[key], field).cpu()
-        return values
-
     # This makes a run a Stateful.
 
     def state_dict(self):
         model, optimizer = get_state_dict(self.model, self.optimizer)
         if self.tp_rank is None:
             return {"model": model, "optimizer": optimizer}
-        # TE's tensor-parallel weights are plain tensors, so each rank's need keys of their own.
-        shared = {key: model.pop(key) for key in list(model) if key.endswith("_extra_state")}
-        return {"model": shared, f"tp{self.tp_rank}": {"model": model, "optimizer": optimizer}}
+        # TE's tensor-parallel weights are plain tensors, so each rank's need a key of their own.
+        return {f"tp{self.tp_rank}": {"model": model, "optimizer": optimizer}}
 
     def load_state_dict(self, state, strict=True):
         own = state.get(f"tp{self.tp_rank}", state)
         set_state_dict(
             self.model,
             self.optimizer,
-            model_state_dict={**state["model"], **own["model"]},
+            model_state_dict=own["model"],
             optim_state_dict=own["optimizer"],
             options=StateDictOptions(strict=strict),
         )
@@ -220,7 +221,8 @@ class Run:
             dcp.load({"run": self}, checkpoint_id=folder)
         else:
             state = self.state_dict()
-            state["model"] = kept(state["model"])
+            own = state.get(f"tp{self.tp_rank}", state)
+            own["model"] = kept(own["model"])
             planner = te.TELoadPlanner() if self.case.planners else None
             dcp.load({"run": state}, checkpoint_id=folder, planner=planner)
             self.load_state_dict(state, strict=not drop_extra_state)

@@ -11,25 +11,26 @@ import traceback
 import warnings
 from pathlib import Path
 
-os.environ.update(
-    NVTE_TORCH_COMPILE="0",
-    # te.checkpoint(use_reentrant=False) would switch this off for the later cases only.
-    NVTE_BIAS_GELU_NVFUSION="0",
-    # FP8 attention needs it on Hopper. A sequence of one tile is deterministic all the same.
-    NVTE_ALLOW_NONDETERMINISTIC_ALGO="1",
-)
+import gpu_job
+
+os.environ.update(gpu_job.ENVIRONMENT)
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from resume_cases import CASES  # noqa: E402
-from resume_training import LAST_STEP, SAVE_STEP, Run  # noqa: E402
+from resume_training import LAST_STEP, SAVE_STEP, Run, scales_of, weights_of  # noqa: E402
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager  # noqa: E402
 
 
 def finish(run):
-    at_save = {"saved_weights": run.weights(), "saved_scales": run.scales()}
+    at_save = {"saved_weights": weights_of(run.model), "saved_scales": scales_of(run.model)}
     losses = run.train(range(SAVE_STEP, LAST_STEP))
-    return {**at_save, "losses": losses, "weights": run.weights(), "scales": run.scales()}
+    return {
+        **at_save,
+        "losses": losses,
+        "weights": weights_of(run.model),
+        "scales": scales_of(run.model),
+    }
 
 
 def uninterrupted(case, folder, save=True):
@@ -76,12 +77,7 @@ RUNS = {
 
 
 def main(phase, root, *names):
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    if torch.cuda.device_count() < ranks:
-        # NCCL lets ranks share a GPU if it takes them to be on different hosts.
-        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
-    torch.cuda.set_device(rank % torch.cuda.device_count())
-    dist.init_process_group("cpu:gloo,cuda:nccl", timeout=datetime.timedelta(seconds=90))
+    rank, ranks = gpu_job.join()
     in_step = dist.new_group(backend="gloo")
     for name in names:
         folder = Path(root, name)

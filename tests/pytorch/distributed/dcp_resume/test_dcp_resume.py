@@ -6,11 +6,11 @@ that drops `_extra_state`, and must differ. The cases share their process starts
 
 import os
 import subprocess
-import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gpu_job
 import pytest
 import torch
 import transformer_engine.pytorch as te
@@ -28,11 +28,10 @@ def results(request, tmp_path_factory):
     names = list(dict.fromkeys(item.callspec.params["name"] for item in items))
 
     def launch(phase, ranks, environment, remaining):
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        command += [f"--nproc-per-node={ranks}", Path(__file__).with_name("run_resume.py")]
+        script = Path(__file__).with_name("run_resume.py")
         # If a case ends the job, a new job takes the cases after it.
         while remaining:
-            arguments = [*command, phase, folder, *remaining]
+            arguments = gpu_job.torchrun(ranks, script, phase, folder, *remaining)
             subprocess.run(arguments, env={**os.environ, **dict(environment)}, check=False)
             started = f"{phase}-{ranks}.started"
             remaining = [name for name in remaining[1:] if not (folder / name / started).exists()]
@@ -77,6 +76,7 @@ def test_resume_is_exact(name, results):
         assert differences(resumed["scales"], expected["scales"]) == []
         assert resumed["warnings"] == expected["warnings"] == []
         assert bool(differences(control["weights"], expected["weights"])) == CASES[name].has_state
+        assert len(control["warnings"]) == 1 or not CASES[name].has_state
 
 
 @cases(lambda case: getattr(case.recipe, "fp8_dpa", False) and case.has_state)

@@ -1,0 +1,371 @@
+"""Resumes with FP8 weights and unusual schedules: torchrun scenarios.py FOLDER
+
+Each scenario asserts what must hold. Its traceback, or nothing, goes to FOLDER/NAME-RANK.txt.
+"""
+
+import contextlib
+import copy
+import functools
+import itertools
+import os
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import gpu_job
+
+os.environ.update(gpu_job.ENVIRONMENT)
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+import torch.distributed.checkpoint as dcp  # noqa: E402
+import transformer_engine.pytorch as te  # noqa: E402
+from resume_cases import HIDDEN, LAYERS, delayed  # noqa: E402
+from resume_training import mesh_for, scales_of, weights_of  # noqa: E402
+from torch.distributed.checkpoint.state_dict import (  # noqa: E402
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.fsdp import fully_shard  # noqa: E402
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard  # noqa: E402
+from transformer_engine.common.recipe import Float8BlockScaling, Float8CurrentScaling  # noqa: E402
+from transformer_engine.pytorch.quantization import FP8GlobalStateManager  # noqa: E402
+
+RECIPES = {
+    "delayed": delayed(amax_history_len=4),
+    "current": Float8CurrentScaling(),
+    "block": Float8BlockScaling(),
+}
+PLANNERS = {"default": dcp.DefaultLoadPlanner, "ours": te.TELoadPlanner}
+# For each name: the number of ranks, and the function.
+SCENARIOS = {}
+
+
+def scenario(ranks, **choices):
+    def register(function):
+        for values in itertools.product(*choices.values()):
+            name = "-".join([function.__name__, *map(str, values)])
+            SCENARIOS[name] = ranks, functools.partial(function, **dict(zip(choices, values)))
+
+    return register
+
+
+def build(seed, layer="Linear", fp8_weights=None, reshard=None):
+    FP8GlobalStateManager.reset()
+    torch.manual_seed(seed)
+    # FSDP2 dequantizes a block-scaled weight that it has to split.
+    device = "meta" if fp8_weights == "block" and reshard is not None and layer != "ops" else "cuda"
+    with te.quantized_model_init(enabled=bool(fp8_weights), recipe=RECIPES.get(fp8_weights)):
+        model = torch.nn.Sequential(LAYERS[layer](device=device, params_dtype=torch.bfloat16))
+    for module in () if reshard is None else (model[0], model):
+        fully_shard(module, mesh=mesh_for("fsdp"), reshard_after_forward=reshard)
+    if device == "meta":
+        model[0].reset_parameters()
+    return model
+
+
+def adam(model):
+    return te.optimizers.FusedAdam(model.parameters(), lr=1e-2, master_weights=True)
+
+
+def batch(number):
+    generator = torch.Generator().manual_seed(number + 100 * dist.get_rank())
+    values = torch.randn(128, 2, HIDDEN, generator=generator) * (1 + number % 3)
+    return values.to("cuda", torch.bfloat16).requires_grad_()
+
+
+def train(forward, steps, optimizer=None, recipe="delayed"):
+    seen = []
+    for number in steps:
+        inputs = batch(number)
+        with te.autocast(enabled=recipe is not None, recipe=RECIPES.get(recipe)):
+            outputs = forward(inputs)
+        outputs.float().square().mean().backward()
+        if optimizer:
+            optimizer.step()
+            optimizer.zero_grad()
+        seen += [outputs.detach(), inputs.grad]
+    return seen
+
+
+def assert_same(actual, expected):
+    assert len(expected) > 0
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def load(model, folder, planner="ours", applies=True):
+    state = get_model_state_dict(model)
+    dcp.load(state, checkpoint_id=folder, planner=PLANNERS[planner]())
+    if applies:
+        model.load_state_dict(state)
+    return model
+
+
+def save_optimizer(model, optimizer, folder):
+    dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder / "optimizer")
+
+
+def load_optimizer(model, optimizer, folder):
+    state = get_optimizer_state_dict(model, optimizer)
+    dcp.load(state, checkpoint_id=folder / "optimizer")
+    set_optimizer_state_dict(model, optimizer, state)
+    return optimizer
+
+
+@contextlib.contextmanager
+def warns(match):
+    with warnings.catch_warnings(), pytest.warns(te.InexactResumeWarning, match=match):
+        warnings.simplefilter("always")
+        yield
+
+
+# FP8 weights
+
+
+@functools.cache
+def first_ranks(count):
+    return DeviceMesh("cuda", list(range(count))), dist.new_group(range(count), backend="gloo")
+
+
+@scenario(4, kind=["delayed", "current", "block", "block_1d"], rows=[512, 400], planner=PLANNERS)
+def weights_reshard(folder, kind, rows, planner):
+    """Each shard is cast by itself, so that under current scaling each has a scale of its own."""
+    dtype = te.DType.kFloat8E4M3
+    quantizer = {
+        "delayed": lambda: te.Float8Quantizer(*torch.tensor([[30.0], [0]], device="cuda"), dtype),
+        "current": lambda: te.Float8CurrentScalingQuantizer(dtype, device=torch.device("cuda")),
+        "block": lambda: te.Float8BlockQuantizer(dtype, rowwise=True, columnwise=True),
+        "block_1d": lambda: te.Float8BlockQuantizer(
+            dtype, rowwise=True, columnwise=False, block_scaling_dim=1
+        ),
+    }[kind]
+
+    def sharded(values, count):
+        shard = quantizer()(values.chunk(count)[dist.get_rank()].contiguous())
+        layout = {"shape": values.shape, "stride": values.stride()}
+        return DTensor.from_local(shard, first_ranks(count)[0], [Shard(0)], **layout)
+
+    values = torch.randn(rows, 256, generator=torch.Generator().manual_seed(0)).cuda().bfloat16()
+    for before, after in [(2, 1), (4, 2), (1, 4), (3, 2), (2, 3), (2, 2)]:
+        path, groups = folder / f"{before}-{after}", [first_ranks(n)[1] for n in (before, after)]
+        if dist.get_rank() < before:
+            dcp.save(
+                {"weight": sharded(values, before)}, checkpoint_id=path, process_group=groups[0]
+            )
+        dist.barrier(first_ranks(4)[1])
+        if dist.get_rank() < after:
+            weight = sharded(torch.ones_like(values), after)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                options = {"planner": PLANNERS[planner](), "process_group": groups[1]}
+                dcp.load({"weight": weight}, checkpoint_id=path, **options)
+            shards = [quantizer()(part.contiguous()) for part in values.chunk(before)]
+            saved = torch.cat([shard.dequantize(dtype=torch.float32) for shard in shards])
+            saved = saved.chunk(after)[dist.get_rank()]
+            loaded = weight._local_tensor.dequantize(dtype=torch.float32)
+            if any(warning.category is te.InexactResumeWarning for warning in caught):
+                assert kind != "delayed" and before != after and not loaded.equal(saved)
+                torch.testing.assert_close(loaded, saved, rtol=1 / 15, atol=1e-4)
+            else:
+                # DCP hands a part of a block-scaled tensor over dequantized, and a smaller scale
+                # may flush the very smallest values.
+                is_recast = kind == "block" and before != after
+                torch.testing.assert_close(loaded, saved, rtol=0, atol=1e-4 * is_recast)
+
+
+@scenario(2, recipe=RECIPES, planner=PLANNERS)
+def a_sharded_model_loads_whole(folder, recipe, planner):
+    model = build(0, "LayerNormMLP", recipe, reshard=True)
+    train(model, range(2), adam(model), recipe)
+    dcp.save(model.state_dict(), checkpoint_id=folder, planner=te.TESavePlanner())
+    expects_warning = (recipe, planner) == ("delayed", "default")
+    with warns("may have differed") if expects_warning else contextlib.nullcontext():
+        whole = load(build(1, "LayerNormMLP", recipe), folder, planner)
+    own = {key: value.chunk(2)[dist.get_rank()] for key, value in weights_of(whole).items()}
+    assert_same(own, weights_of(model))
+
+
+@scenario(1, layer=["Linear", "GroupedLinear", "ops"], planner=PLANNERS, applies=[True, False])
+def weights_that_the_writer_has_staged(folder, layer, planner, applies):
+    model = build(0, layer, "delayed", reshard=True)
+    train(model, range(3), optimizer := adam(model))
+    save_optimizer(model, optimizer, folder)
+    writer = dcp.FileSystemWriter(folder)
+    dcp.async_save(model.state_dict(), storage_writer=writer, planner=te.TESavePlanner()).result()
+    expected = train(model, range(3, 8), optimizer)
+    model = build(1, layer, "delayed", reshard=True)
+    optimizer = load_optimizer(model, adam(model), folder)
+    assert_same(train(load(model, folder, planner, applies), range(3, 8), optimizer), expected)
+
+
+@scenario(1, recipe=["delayed", "current"])
+def a_stager_that_loses_the_scale_warns(folder, recipe):
+    model = build(0, fp8_weights=recipe, reshard=True)
+    train(model, range(2), adam(model), recipe)
+    # With no optimizer step, a delayed scale moves on from the one that the weight was cast with.
+    train(model, [2], recipe=recipe)
+    with warns("saved in high precision"):
+        dcp.async_save(model.state_dict(), storage_writer=dcp.FileSystemWriter(folder)).result()
+
+
+@scenario(2, recipe=RECIPES, sharded=[False, True], planner=PLANNERS)
+def bf16_weights_into_fp8_weights(folder, recipe, sharded, planner):
+    model = build(0, "LayerNormMLP", reshard=True)
+    train(model, range(3), recipe=recipe)
+    dcp.save(model.state_dict(), checkpoint_id=folder)
+    state = {
+        k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in model.state_dict().items()
+    }
+    (reference := build(1, "LayerNormMLP", recipe)).load_state_dict(state)
+    served = load(build(2, "LayerNormMLP", recipe, reshard=sharded or None), folder, planner)
+    expected = weights_of(reference)
+    if sharded:
+        expected = {key: value.chunk(2)[dist.get_rank()] for key, value in expected.items()}
+    assert_same(weights_of(served), expected)
+
+
+@scenario(1, layer=["Linear", "ops"], recipe=RECIPES, applies=[True, False])
+def the_optimizer_is_restored_second(folder, layer, recipe, applies):
+    model = build(0, layer, recipe, reshard=True)
+    train(model, range(3), optimizer := adam(model), recipe)
+    save_optimizer(model, optimizer, folder)
+    dcp.save(model.state_dict(), checkpoint_id=folder)
+    expected = train(model, range(3, 8), optimizer, recipe), scales_of(model)
+    model = load(build(1, layer, recipe, reshard=True), folder, applies=applies)
+    optimizer = load_optimizer(model, adam(model), folder)
+    assert_same((train(model, range(3, 8), optimizer, recipe), scales_of(model)), expected)
+
+
+@scenario(1)
+def a_step_that_rounds_loaded_weights_warns(folder):
+    model = build(0, fp8_weights="delayed")
+    # With no optimizer step, the scale moves on from the one that the weight was cast with.
+    train(model, range(2))
+    dcp.save(model.state_dict(), checkpoint_id=folder)
+    model = load(build(1, fp8_weights="delayed"), folder)
+    get_optimizer_state_dict(model, adam(model))
+    with warns("take the optimizer's state dict before"):
+        train(model, [3])
+
+
+@scenario(1, layer=["Linear", "GroupedLinear", "ops"], reshard=[None, False, True])
+def a_stale_transpose_warns_at_the_save(folder, layer, reshard):
+    model = build(0, layer, "delayed", reshard)
+    train(model, range(3), optimizer := adam(model))
+    save_optimizer(model, optimizer, folder)
+    is_stale = reshard is None or (reshard is False and layer != "Linear")
+    with warns("transposed copy") if is_stale else contextlib.nullcontext():
+        dcp.save(model.state_dict(), checkpoint_id=folder)
+    expected = train(model, range(3, 6), optimizer)
+    model = build(1, layer, "delayed", reshard)
+    optimizer = load_optimizer(model, adam(model), folder)
+    actual = train(load(model, folder), range(3, 6), optimizer)
+    assert all(map(torch.equal, actual, expected)) != is_stale
+
+
+@scenario(1, then=["delayed", None])
+def operations_saved_after_a_bf16_step(folder, then):
+    def sgd(model):
+        return torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+
+    def go_on(model):
+        return train(model, [4, 5], sgd(model), then) + train(model, [6, 7], sgd(model))
+
+    model = build(0, "ops", "delayed")
+    train(model, range(3), sgd(model))
+    train(model, [3], sgd(model), recipe=None)
+    dcp.save(model.state_dict(), checkpoint_id=folder)
+    expected = go_on(model)
+    assert_same(go_on(load(build(1, "ops", "delayed"), folder)), expected)
+
+
+# Schedules
+
+
+@scenario(2, layer=["Linear", "ops"])
+def ranks_start_with_different_experts(folder, layer):
+    def experts_of(seed):
+        return torch.nn.ModuleList(
+            [build(seed, layer), build(seed + 5, "LayerNormMLP"), build(seed + 9, layer)]
+        )
+
+    def routed(experts, numbers):
+        return lambda x: sum(experts[number](x * 10**number) for number in numbers)
+
+    def go_on(experts):
+        routes = [[dist.get_rank()], [2 - dist.get_rank(), 0], [0, 1, 2], [2, 1, 0]]
+        return [train(routed(experts, route), [3 + n]) for n, route in enumerate(routes)]
+
+    experts = experts_of(0)
+    train(routed(experts, [0, 1, 2]), range(3))
+    dcp.save(experts.state_dict(), checkpoint_id=folder)
+    expected = go_on(experts)
+    assert_same(go_on(load(experts_of(1), folder, "default")), expected)
+
+
+@scenario(1, layer=["LayerNormMLP", "ops"])
+def a_validation_in_inference_mode_comes_first(folder, layer):
+    def go_on(model):
+        with torch.inference_mode(), te.autocast(recipe=RECIPES["delayed"]):
+            model(batch(9))
+        # te.checkpoint does not know te.ops.
+        recomputed = functools.partial(te.checkpoint, model, use_reentrant=False)
+        return train(model if layer == "ops" else recomputed, range(3, 6))
+
+    train(model := build(0, layer), range(3))
+    dcp.save(model.state_dict(), checkpoint_id=folder)
+    expected, model = go_on(model), build(1, layer)
+    for _ in range(2):
+        assert_same(go_on(load(model, folder, "default")), expected)
+
+
+@scenario(1)
+def a_copy_is_loaded_between_a_recomputed_forward_and_its_backward(folder):
+    gradients = []
+    for loads in (False, True):
+        model, inputs = build(0), batch(0)
+        with te.autocast(recipe=RECIPES["delayed"]):
+            outputs = te.checkpoint(model, inputs, use_reentrant=True)
+        if loads:
+            copy.deepcopy(model).load_state_dict(model.state_dict())
+        outputs.sum().backward()
+        gradients.append([inputs.grad])
+    assert_same(*gradients)
+
+
+@scenario(2, mode=["column", "row"])
+def tensor_parallel_shards(folder, mode):
+    def state_of(seed):
+        torch.manual_seed(seed + 10 * dist.get_rank())
+        model = te.Linear(HIDDEN, HIDDEN, tp_group=dist.group.WORLD, parallel_mode=mode)
+        return model, model.state_dict()
+
+    (model, state), (twin, target) = state_of(0), state_of(1)
+    with pytest.raises(dcp.CheckpointException, match="'weight'.*a key of its own"):
+        dcp.save(state, checkpoint_id=folder, planner=te.TESavePlanner())
+    key = f"tp{dist.get_rank()}"
+    dcp.save({key: state}, checkpoint_id=folder, planner=te.TESavePlanner())
+    dcp.load({key: target}, checkpoint_id=folder, planner=te.TELoadPlanner())
+    assert_same([twin.weight], [model.weight])
+
+
+def main(root):
+    rank, ranks = gpu_job.join()
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("error", te.InexactResumeWarning)
+    for name, (wanted, function) in SCENARIOS.items():
+        if wanted == ranks:
+            try:
+                function(Path(root, name))
+                failure = ""
+            except (Exception, dcp.CheckpointException, pytest.fail.Exception):
+                failure = traceback.format_exc()
+            Path(root, f"{name}-{rank}.txt").write_text(failure)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
