@@ -1,17 +1,20 @@
 """Assemble transformer_engine from the pinned upstream wheel, our files and our edits."""
 
 import os
+import shutil
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-from build_tools import assemble, pin, preflight
+from build_tools import assemble, pin, plan, preflight
 from build_tools.errors import BuildError
 
-FORK_RELEASE = 2
+FORK_RELEASE = 3
 UPSTREAM = pin.read().version
+VERSION = f"{UPSTREAM}+dcp.{FORK_RELEASE}"
 
 
 class Assemble(build_py):
@@ -19,6 +22,8 @@ class Assemble(build_py):
 
     def run(self) -> None:
         assemble.write_package(pin.fetch_wheel(), Path(self.build_lib))
+        if wheel.binary:
+            shutil.copy(wheel.binary(), Path(self.build_lib, assemble.PACKAGE))
 
 
 try:
@@ -27,24 +32,31 @@ try:
             "An editable install is impossible, as the package is assembled when it is built."
             " Run: pip install --no-build-isolation ."
         )
-    # pip asks for dist_info before it compiles any dependency, so this is the time to fail.
+    wheel = plan.portable()
+    # pip asks for dist_info before it fetches or compiles anything, so this is the time to fail.
     if {"dist_info", "bdist_wheel", "install"} & set(sys.argv):
-        assemble.package_files(pin.fetch_wheel())
         if os.getenv("NVTE_SKIP_PREFLIGHT") != "1":
-            preflight.check(UPSTREAM)
+            preflight.check(VERSION)
+            wheel = plan.for_this_machine()
+        assemble.package_files(pin.fetch_wheel())
+    # The wheel keeps Root-Is-Purelib, which upstream demands at import.
+    tags = {
+        "python_tag": f"cp{sysconfig.get_config_var('py_version_nodot')}",
+        "plat_name": sysconfig.get_platform(),
+    }
     # Metadata in the checkout itself would hide the installed package's from Python started there.
     os.makedirs("build", exist_ok=True)
     setup(
         name="transformer_engine",
-        version=f"{UPSTREAM}+dcp.{FORK_RELEASE}",
+        version=VERSION,
         description="Transformer Engine with exact FP8 resumes under FSDP2 and PyTorch DCP",
         license="Apache-2.0",
         license_files=["LICENSE", "NOTICE"],
         python_requires=">=3.10",
         packages=["transformer_engine"],
-        # Not an extra: the core wheel behind it ships stock's .py files too, and pip installs a
-        # dependency first, which leaves ours on top.
-        install_requires=[f"transformer_engine_torch=={UPSTREAM}"],
+        # Not an extra: the core wheel ships stock's .py files too, and pip installs a dependency
+        # first, which leaves ours on top.
+        install_requires=wheel.requirements,
         extras_require={
             "core": [f"transformer_engine_cu12=={UPSTREAM}"],
             "core_cu12": [f"transformer_engine_cu12=={UPSTREAM}"],
@@ -57,7 +69,7 @@ try:
                 "te-checkpoint = transformer_engine.pytorch.checkpointing.cli.__main__:main"
             ]
         },
-        options={"egg_info": {"egg_base": "build"}},
+        options={"egg_info": {"egg_base": "build"}, "bdist_wheel": tags if wheel.binary else {}},
         cmdclass={"build_py": Assemble},
     )
 except BuildError as error:

@@ -20,8 +20,11 @@ def package_files(wheel: Path) -> dict[str, bytes]:
         files = {name: archive.read(name) for name in names if name.startswith(f"{PACKAGE}/")}
         licence = next(name for name in names if name.endswith("/LICENSE"))
         files[f"{PACKAGE}/LICENSE.upstream"] = archive.read(licence)
-    for name, text in apply_all(PACKAGE_EDITS, lambda name: files[name].decode()).items():
+    edited = apply_all(PACKAGE_EDITS, lambda name: files[name].decode())
+    for name, text in edited.items():
         files[name] = (text + CHANGE_NOTICE).encode()
+    # At import, an edit of ours checks that each of these still has its notice.
+    files[f"{PACKAGE}/CHANGED.txt"] = "".join(f"{name}\n" for name in sorted(edited)).encode()
     for path in (ROOT / PACKAGE).rglob("*.py"):
         name = path.relative_to(ROOT).as_posix()
         if name in files:

@@ -1,5 +1,9 @@
-"""The error that the build tools show to the user, without a traceback."""
+"""The errors that the build tools show to the user, without a traceback."""
 
 
 class BuildError(Exception):
     """Something is wrong, and the message says how to fix it."""
+
+
+class DownloadError(BuildError):
+    """pip could not fetch something that the build needs."""

@@ -1,16 +1,16 @@
-"""Find, fetch and verify the pinned upstream wheel."""
+"""Find, fetch and verify the pinned upstream wheel and the pinned sources of its extension."""
 
 import hashlib
 import re
-import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from .download import run_pip
 from .errors import BuildError
 
 ROOT = Path(__file__).resolve().parent.parent
 PIN_FILE = ROOT / "3rdparty/transformer_engine.txt"
+EXTENSION_PIN_FILE = ROOT / "3rdparty/transformer_engine_torch.txt"
 
 
 class Pin(NamedTuple):
@@ -21,31 +21,40 @@ class Pin(NamedTuple):
 def read(pin_file: Path = PIN_FILE) -> Pin:
     match = re.search(r"==(\S+)\s+--hash=sha256:(\w+)", pin_file.read_text(encoding="utf-8"))
     if match is None:
-        raise BuildError(f"{pin_file} must say: transformer_engine==VERSION --hash=sha256:HASH")
+        raise BuildError(f"{pin_file} must say: {pin_file.stem}==VERSION --hash=sha256:HASH")
     return Pin(*match.groups())
 
 
 def fetch_wheel(pin_file: Path = PIN_FILE) -> Path:
     """Return the wheel beside the pin, which pip downloads if it is not there."""
-    pin, folder = read(pin_file), pin_file.parent
-    wheel = folder / f"transformer_engine-{pin.version}-py3-none-any.whl"
-    if not wheel.exists():
-        download = subprocess.run(
-            [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
-            + ["--retries=1", "--dest", str(folder), f"transformer_engine=={pin.version}"],
-            capture_output=True,
-            text=True,
+    name = f"transformer_engine-{read(pin_file).version}-py3-none-any.whl"
+    return _fetch(pin_file, name, "--only-binary=:all:")
+
+
+def fetch_extension_sdist(pin_file: Path = EXTENSION_PIN_FILE) -> Path:
+    """Return the sdist beside the pin. To download it, pip runs its setup.py, which needs torch."""
+    version = read(pin_file).version
+    if version != read().version:
+        raise BuildError(f"{pin_file.name} and {PIN_FILE.name} must pin the same version.")
+    name = f"transformer_engine_torch-{version}.tar.gz"
+    return _fetch(pin_file, name, "--no-binary=:all:", "--no-build-isolation")
+
+
+def _fetch(pin_file: Path, name: str, *pip_options: str) -> Path:
+    file, pinned = pin_file.with_name(name), read(pin_file).sha256
+    if not file.exists():
+        advice = (
+            "On a machine with a network and PyTorch, run `pip download --no-deps"
+            f" --no-build-isolation -r 3rdparty/{pin_file.name}`, and copy the file into this"
+            " project's 3rdparty/ folder."
         )
-        if not wheel.exists():
-            raise BuildError(
-                f"pip could not fetch {wheel.name}:\n{download.stderr}\nOn a machine with a"
-                f" network, run `pip download --no-deps transformer_engine=={pin.version}`, and"
-                " copy the wheel into this project's 3rdparty/ folder."
-            )
-    found = hashlib.sha256(wheel.read_bytes()).hexdigest()
-    if found != pin.sha256:
+        # Given the pin as a file, pip checks the hash before it runs anything.
+        arguments = ["download", *pip_options, f"--dest={file.parent}", f"--requirement={pin_file}"]
+        run_pip(name, *arguments, offline_advice=advice)
+    found = hashlib.sha256(file.read_bytes()).hexdigest()
+    if found != pinned:
         raise BuildError(
-            f"{wheel.name} has sha256 {found}, but {pin_file.name} pins {pin.sha256}."
-            f" To fetch it again, run: rm {wheel}"
+            f"{name} has sha256 {found}, but {pin_file.name} pins {pinned}."
+            f" To fetch it again, run: rm {file}"
         )
-    return wheel
+    return file

@@ -1,85 +1,35 @@
-"""Report in seconds what would otherwise fail after a long compile, or at import."""
+"""Report in seconds what only the user can fix, and what would otherwise fail much later."""
 
-import ctypes
-import importlib.metadata
+import ast
+import importlib.util
 import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
-import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
+from . import reuse, toolchain
 from .errors import BuildError
+from .stack import KNOWN_GOOD_TORCH, Stack, installed_version, load_library
 
-KNOWN_GOOD_TORCH = "pip install torch==2.15.0 nvidia-curand"
 MIN_CUDNN = 91200
 # First in cuBLAS 13.2. The CUDA 13 core library cannot be loaded without it.
 CUBLAS_SYMBOL = "cublasLtGroupedMatrixLayoutInit_internal"
-# What the extension's sources include, and the pip package that has it.
-HEADER_PACKAGES = {
-    "cuda_runtime.h": "nvidia-cuda-runtime",
-    "crt/host_config.h": "nvidia-cuda-crt",
-    "nv/target": "nvidia-cuda-cccl",
-    "cublasLt.h": "nvidia-cublas",
-    "cusparse.h": "nvidia-cusparse",
-    "cusolverDn.h": "nvidia-cusolver",
-    "nvrtc.h": "nvidia-cuda-nvrtc",
-    "nvtx3/nvToolsExt.h": "nvidia-nvtx",
-    "cudnn.h": "nvidia-cudnn",
-    "nccl.h": "nvidia-nccl",
-}
 
 
-@dataclass(frozen=True)
-class Stack:
-    """Where the installed PyTorch and its CUDA packages are."""
-
-    torch_version: str
-    cuda_version: str | None
-    torch_folder: Path
-    torch_requirements: tuple[str, ...] = ()
-
-    @property
-    def cuda_major(self) -> str:
-        return str(self.cuda_version).partition(".")[0]
-
-    @property
-    def nvidia_folder(self) -> Path:
-        return self.torch_folder.parent / "nvidia"
-
-    def pins_below(self, package: str, minimum: tuple[int, int]) -> bool:
-        """Whether pip will put an older version back, whatever is installed now."""
-        pins = (re.match(rf"{package}\S*==(\d+)\.(\d+)", line) for line in self.torch_requirements)
-        return any(pin and (int(pin[1]), int(pin[2])) < minimum for pin in pins)
-
-    def install_command(self, package: str) -> str:
-        if self.cuda_major == "12":
-            package = package.replace("cuda-crt", "cuda-nvcc") + "-cu12"
-        elif package in ("nvidia-cudnn", "nvidia-nccl"):
-            package += "-cu13"
-        if "-cuda-" in package:
-            package = f"'{package}=={self.cuda_version}.*'"
-        return f"pip install --upgrade {package}"
-
-
-def check(upstream_version: str) -> None:
-    try:
-        import torch
-    except ImportError as error:
-        raise BuildError(
-            f"PyTorch does not import ({error}). If it is installed, pass --no-build-isolation to"
-            f" pip. Otherwise run: {KNOWN_GOOD_TORCH}"
-        ) from None
-    requirements = tuple(importlib.metadata.requires("torch") or ())
-    stack = Stack(torch.__version__, torch.version.cuda, Path(torch.__file__).parent, requirements)
-    problems = list(torch_problems(stack))
+def check(version: str) -> None:
+    """Raise a BuildError that lists all that stops the install of this version."""
+    stack = Stack.installed()
+    problems = [*torch_problems(stack), *packaging_problems()]
     if not problems:
+        problems += constraint_problems(version)
+        problems += uv_problems(stack, version)
         problems += library_problems(stack)
-        if _installed_version("transformer_engine_torch") != upstream_version:
+        if not (reuse.our_extension(stack) or reuse.upstreams_extension_fits(stack)):
             problems += compile_problems(stack)
     if problems:
         raise BuildError(
@@ -94,35 +44,72 @@ def torch_problems(stack: Stack) -> Iterator[str]:
         yield f"torch {stack.torch_version} is not a CUDA 12 or 13 build. Run: {KNOWN_GOOD_TORCH}"
 
 
-def library_problems(stack: Stack) -> Iterator[str]:
-    """Check the shared libraries that Transformer Engine loads at import."""
-    for name, package in {"curand": "nvidia-curand", "nvrtc": "nvidia-cuda-nvrtc"}.items():
-        roots = [os.getenv(f"{name.upper()}_{suffix}") for suffix in ("HOME", "PATH")]
-        roots += [os.getenv("CUDA_HOME"), os.getenv("CUDA_PATH"), "/usr/local/cuda"]
-        files = (
-            file
-            for root in filter(None, [*roots, str(stack.nvidia_folder)])
-            for file in Path(root).rglob(f"lib{name}.so*")
-            if "stub" not in str(file)
-        )
-        if not any(files) and _load(f"lib{name}.so") is None:
-            yield f"lib{name} is missing. Run: {stack.install_command(package)}"
+def packaging_problems() -> Iterator[str]:
+    # Since release 71, importing setuptools provides both.
+    import setuptools
 
-    # torch has loaded these already, and Transformer Engine gets the same copies.
-    if _load("libnccl.so.2") is None:
-        yield f"libnccl is missing. Run: {stack.install_command('nvidia-nccl')}"
-    cudnn, upgrade = _load("libcudnn.so.9"), stack.install_command("nvidia-cudnn")
-    if stack.pins_below("nvidia-cudnn", (9, 12)):
+    if not all(map(importlib.util.find_spec, ("wheel", "packaging"))):
         yield (
-            "cuDNN 9.12 or newer is needed, but pip restores the older one that torch"
-            f" {stack.torch_version} pins at every install. Fix anything else in this list, and"
-            f" run: NVTE_SKIP_PREFLIGHT=1 pip install --no-build-isolation . && {upgrade}"
+            f"setuptools {setuptools.__version__} is too old to build a wheel on its own."
+            " Run: pip install --upgrade setuptools"
         )
-    elif cudnn is None or cudnn.cudnnGetVersion() < MIN_CUDNN:
-        yield f"cuDNN 9.12 or newer is needed. Run: {upgrade}"
+
+
+def constraint_problems(version: str) -> Iterator[str]:
+    """NVIDIA's containers pin their own build in a constraint file."""
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    for file in _constraint_files():
+        for line in file.read_text(encoding="utf-8").splitlines():
+            if not re.match(r"\s*transformer[-_.]engine", line, re.IGNORECASE):
+                continue
+            try:
+                pinned = Requirement(re.split(r"\s(?:#|--|\\)", line)[0].strip())
+            except InvalidRequirement:
+                continue  # pip reports it.
+            name = re.sub(r"[-_.]", "_", pinned.name.lower())
+            if not re.fullmatch(r"transformer_engine(_cu\d+)?", name):
+                continue
+            ours = version if name == "transformer_engine" else version.partition("+")[0]
+            applies = pinned.marker is None or pinned.marker.evaluate()
+            if applies and (pinned.url or ours not in pinned.specifier):
+                yield (
+                    f"pip's constraint file {file} pins {pinned}, so pip would end in"
+                    " ResolutionImpossible. Remove the pin. Run:"
+                    f" sed -i '/^ *transformer.engine/Id' {shlex.quote(str(file))}"
+                )
+
+
+def _constraint_files() -> list[Path]:
+    # This lists PIP_CONSTRAINT too, which replaces what the configuration files say.
+    command = [sys.executable, "-m", "pip", "config", "list"]
+    listing = subprocess.run(command, capture_output=True, text=True).stdout
+    found = dict(re.findall(r"^(\S+)\.constraint=(.*)$", listing, re.MULTILINE))
+    value = found.get(":env:") or found.get("install") or found.get("global") or "''"
+    # uv, which sets UV for a build, does not read pip's settings.
+    names = [] if os.getenv("UV") else ast.literal_eval(value).split()
+    return [Path(name) for name in names if os.path.isfile(name)]
+
+
+def uv_problems(stack: Stack, version: str) -> Iterator[str]:
+    release = version.partition("+")[0]
+    if os.getenv("UV") and installed_version(stack.core_package) != release:
+        yield (
+            "uv installs in parallel, so the stock files in NVIDIA's core wheel could land on top"
+            f" of the fork's. Install it first. Run: uv pip install pip {stack.core_package}=="
+            f"{release} && uv pip install --no-build-isolation ."
+        )
+
+
+def library_problems(stack: Stack) -> Iterator[str]:
+    """Check the libraries that torch has loaded, as Transformer Engine gets the same copies."""
+    cudnn = load_library("libcudnn.so.9")
+    # Where torch pins an old one from pip, our dependencies replace it.
+    if not stack.pins_old_cudnn and (cudnn is None or cudnn.cudnnGetVersion() < MIN_CUDNN):
+        yield f"cuDNN 9.12 or newer is needed. Run: {stack.install_command('nvidia-cudnn')}"
     if stack.cuda_major == "13" and (
         stack.pins_below("cuda-toolkit", (13, 1))
-        or not hasattr(_load("libcublasLt.so.13"), CUBLAS_SYMBOL)
+        or not hasattr(load_library("libcublasLt.so.13"), CUBLAS_SYMBOL)
     ):
         yield (
             f"cuBLAS 13.2 or newer is needed, and torch {stack.torch_version} brings an older one."
@@ -131,86 +118,13 @@ def library_problems(stack: Stack) -> Iterator[str]:
 
 
 def compile_problems(stack: Stack) -> Iterator[str]:
-    """Check what pip needs to compile upstream's transformer_engine_torch."""
-    if not (
-        stack.torch_folder / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
-    ).exists():
-        yield (
-            f"torch {stack.torch_version} is too new: it lacks ProcessGroupNCCL.hpp, which"
-            f" upstream's extension includes. Run: {KNOWN_GOOD_TORCH}"
-        )
-    if _installed_version("wheel") is None:
-        yield "The wheel package is missing. Run: pip install wheel ninja"
+    """Check what the compile needs, and the build does not fetch."""
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         yield "Python.h is missing. Run: apt-get install python3-dev"
-    if os.getenv("NVTE_WITH_NCCL_EP") is None:
-        yield (
-            "Upstream builds its NCCL expert parallelism by default, which the fork is not tested"
-            " with. Set the variable to 1 if you need it. Run: export NVTE_WITH_NCCL_EP=0"
-        )
-    in_git_tree = any(
-        (folder / ".git").exists() for folder in Path(tempfile.gettempdir(), "x").parents
-    )
-    if in_git_tree and os.getenv("NVTE_NO_LOCAL_VERSION") != "1":
-        yield (
-            "The temporary folder is inside a git tree, whose commit would get into the extension's"
-            " version. Run: export NVTE_NO_LOCAL_VERSION=1"
-        )
-    compiler = shlex.split(os.getenv("CXX") or "c++")
-    if shutil.which(compiler[0]) is None:
-        yield f"The C++ compiler {compiler[0]} is missing. Run: apt-get install g++"
-    else:
-        yield from _header_problems(stack, compiler)
-
-
-def _header_problems(stack: Stack, compiler: list[str]) -> Iterator[str]:
-    pip_includes = sorted(stack.nvidia_folder.glob("*/include"))
-    toolkit = _toolkit_include(stack)
-    # Upstream's build takes the toolkit's headers where there is a toolkit, and otherwise pip's.
-    includes = [f"-I{folder}" for folder in ([toolkit] if toolkit else pip_includes)]
-    probe = "".join(f"#if __has_include(<{name}>)\n{name}\n#endif\n" for name in HEADER_PACKAGES)
-    command = [*compiler, "-E", "-P", "-x", "c++", *includes, "-"]
-    found = subprocess.run(command, input=probe, capture_output=True, text=True).stdout.split()
-
-    export: dict[str, str] = {}
-    for header, package in HEADER_PACKAGES.items():
-        if header in found:
-            continue
-        folder = next((folder for folder in pip_includes if (folder / header).exists()), None)
-        if folder:
-            export[header] = str(folder)
-        else:
-            yield f"{header} is missing. Run: {stack.install_command(package)}"
-    if export:
-        folders = shlex.quote(":".join(dict.fromkeys(export.values())))
-        yield (
-            f"The compiler does not find {', '.join(export)}."
-            f" Run: export CPATH={folders}${{CPATH:+:$CPATH}}"
-        )
-
-
-def _toolkit_include(stack: Stack) -> Path | None:
-    if os.getenv("NVTE_BUILD_USE_NVIDIA_WHEELS") == "1":
-        return None
-    candidates = [
-        Path(os.getenv("CUDA_HOME", os.devnull), "bin/nvcc"),
-        *stack.nvidia_folder.glob("cu[0-9]*/bin/nvcc"),
-        Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"),
-    ]
-    return next(
-        (nvcc.resolve().parents[1] / "include" for nvcc in candidates if nvcc.is_file()), None
-    )
-
-
-def _load(library: str) -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL(library)
-    except OSError:
-        return None
-
-
-def _installed_version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+    compiler = toolchain.compiler()[0]
+    if shutil.which(compiler) is None:
+        yield f"The C++ compiler {compiler} is missing. Run: apt-get install g++"
+        return
+    folders = toolchain.installed_includes(stack)
+    for header, package in toolchain.missing_headers(toolchain.HEADERS_WITH_TORCH, folders).items():
+        yield f"{header} is missing. Run: {stack.install_command(package)}"

@@ -18,9 +18,11 @@ def lay_out(folder: Path) -> Path:
         sys.exit("Install the fork first: pip install --no-build-isolation .")
     with zipfile.ZipFile(pin.fetch_wheel()) as wheel:
         wheel.extractall(folder)
-    libraries = folder / "transformer_engine/wheel_lib"
-    libraries.unlink(missing_ok=True)
-    libraries.symlink_to(Path(spec.origin).parent / "wheel_lib")
+    installed, package = Path(spec.origin).parent, folder / "transformer_engine"
+    for link in [package / "wheel_lib", *package.glob("*.so")]:
+        link.unlink(missing_ok=True)
+    for compiled in [installed / "wheel_lib", *installed.glob("*.so")]:
+        (package / compiled.name).symlink_to(compiled)
     return folder
 
 

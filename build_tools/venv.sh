@@ -15,18 +15,21 @@ te_step() {
     fi
 }
 
+te_requirements() {
+    echo "Installing PyTorch and the test tools into $te_venv. The first time, that is 3 GB."
+    python -m pip install -r "$te_root/build_tools/requirements.txt"
+}
+
 te_install() {
-    echo "Installing the fork. The first time, upstream's extension takes up to 20 minutes to compile."
-    NVTE_BUILD_USE_NVIDIA_WHEELS=1 NVTE_WITH_NCCL_EP=0 NVTE_PYTORCH_FORCE_BUILD=TRUE \
-        NVTE_NO_LOCAL_VERSION=1 MAX_JOBS="${MAX_JOBS:-$(nproc)}" \
-        python -m pip install --no-build-isolation --no-cache-dir "$te_root"
+    echo "Installing the fork. The first time, its extension takes about four minutes to compile."
+    python -m pip install --no-build-isolation --no-cache-dir "$te_root"
 }
 
 [ -x "$te_venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$te_venv"
 . "$te_venv/bin/activate"
-te_step requirements build_tools/requirements.txt \
-    python -m pip install -r "$te_root/build_tools/requirements.txt"
-te_step fork "setup.py 3rdparty/transformer_engine.txt build_tools transformer_engine" te_install
+te_step requirements build_tools/requirements.txt te_requirements
+te_step fork "setup.py CMakeLists.txt 3rdparty/transformer_engine.txt
+    3rdparty/transformer_engine_torch.txt build_tools transformer_engine" te_install
 
 # Otherwise TE loads a system cuDNN beside torch's, which switches fused attention off.
 CUDNN_HOME="$(echo "$te_venv"/lib/python*/site-packages/nvidia/cudnn)"

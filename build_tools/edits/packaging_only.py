@@ -28,6 +28,61 @@ EDITS = [
         hashes=("e58e6e1db310",),
     ),
     Edit(
+        why="find the extension that the fork compiled",
+        file="transformer_engine/common/__init__.py",
+        scope="_is_package_installed",
+        action="before",
+        text="""
+            # It wins over a transformer_engine_torch package that an earlier install left behind.
+            _OWN_EXTENSION = next(Path(__file__).parents[1].glob("*_torch.*.so"), None)
+
+
+        """,
+        hashes=("e58e6e1db310",),
+    ),
+    Edit(
+        why="do not check the version of an extension package that is not used",
+        file="transformer_engine/common/__init__.py",
+        scope="_is_package_installed",
+        action="prepend",
+        text="""
+
+            if package == "transformer_engine_torch" and _OWN_EXTENSION:
+                return False
+        """,
+        hashes=("e58e6e1db310",),
+    ),
+    Edit(
+        why="load the extension that the fork compiled",
+        file="transformer_engine/common/__init__.py",
+        scope="_get_shared_object_file",
+        action="prepend",
+        text="""
+
+            if library == "torch" and _OWN_EXTENSION:
+                return _OWN_EXTENSION
+        """,
+        hashes=("37e794a9c583",),
+    ),
+    Edit(
+        why="refuse a mix of stock's files and ours, which a parallel installer can leave",
+        file="transformer_engine/common/__init__.py",
+        scope="sanity_checks_for_pypi_installation",
+        action="prepend",
+        text="""
+
+            package = Path(__file__).parents[1]
+            for name in (package / "CHANGED.txt").read_text(encoding="utf-8").split():
+                if b"by the DCP fork" not in (package.parent / name).read_bytes():
+                    raise RuntimeError(
+                        f"NVIDIA's core wheel has overwritten the DCP fork's {name}. In the fork's"
+                        " folder, run `pip install --no-build-isolation --no-deps"
+                        " --force-reinstall .`, with `uv` in front if you use it."
+                    )
+        """,
+        hashes=("1722ec56bd0f",),
+    ),
+    Edit(
         why="find pip's CUDA 12 runtime, so that no toolkit is needed",
         file="transformer_engine/common/__init__.py",
         scope="_load_cuda_library_from_python",
@@ -47,5 +102,42 @@ EDITS = [
         action="before",
         text="import torch  # Loads libnccl.so.2, which the core library links to.",
         hashes=("3a60137cfac7",),
+    ),
+]
+
+# These edit the extension's sources. torch 2.16 has only the newer of two NCCL backends.
+CLASSIC_HEADER = "<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>"
+EXTENSION_EDITS = [
+    Edit(
+        why="end the guard around the classic NCCL backend's header",
+        file="csrc/extensions/comm.cpp",
+        mentions=CLASSIC_HEADER,
+        action="after",
+        text="#endif",
+        hashes=("92cbd7d1d5c0",),
+    ),
+    Edit(
+        why="include the classic NCCL backend only where PyTorch has it",
+        file="csrc/extensions/comm.cpp",
+        mentions=CLASSIC_HEADER,
+        action="before",
+        text=f"#if __has_include({CLASSIC_HEADER})",
+        hashes=("92cbd7d1d5c0",),
+    ),
+    Edit(
+        why="cast to the classic NCCL backend only where PyTorch has it",
+        file="csrc/extensions/comm.cpp",
+        mentions="<c10d::ProcessGroupNCCL*>",
+        action="before",
+        text=f"#if __has_include({CLASSIC_HEADER})",
+        hashes=("95b7b8e664ae",),
+    ),
+    Edit(
+        why="end the guard around that cast",
+        file="csrc/extensions/comm.cpp",
+        mentions="#ifdef NVTE_HAS_NCCL2_PG",
+        action="before",
+        text="#endif",
+        hashes=("2d6c113f5d5b",),
     ),
 ]

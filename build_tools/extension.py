@@ -1,0 +1,131 @@
+"""Compile upstream's PyTorch extension from its pinned sources, with CMakeLists.txt."""
+
+import hashlib
+import inspect
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+from pathlib import Path
+
+from . import pin, switches, toolchain
+from .editing import apply_all
+from .edits.packaging_only import EXTENSION_EDITS
+from .errors import BuildError
+from .progress import say
+from .stack import Stack
+
+BUILDS = pin.ROOT / "build/extension"
+
+
+def file_name(stack: Stack) -> str:
+    """A name that changes with what goes into the binary, so that an equal name means reuse."""
+    import torch
+
+    inputs = [
+        pin.read(pin.EXTENSION_PIN_FILE).sha256,
+        EXTENSION_EDITS,
+        (pin.ROOT / "CMakeLists.txt").read_bytes(),
+        (str(stack.torch_version), stack.cuda_version, torch.version.git_version),
+        switches.read(),
+        [os.getenv(name) or "" for name in ("CXX", "CXXFLAGS", "LDFLAGS")],
+    ]
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
+    return f"transformer_engine_torch.{digest}{sysconfig.get_config_var('EXT_SUFFIX')}"
+
+
+def fetch_inputs(stack: Stack) -> None:
+    """Download all that `build` needs."""
+    pin.fetch_extension_sdist()
+    toolchain.cuda_includes(stack)
+    for name in toolchain.PROGRAMS:
+        toolchain.program(name)
+
+
+def build(stack: Stack) -> Path:
+    """Compile the extension, and return the binary, which stays in build/ for the next time."""
+    binary, jobs = BUILDS / file_name(stack), switches.max_jobs()
+    folder = binary.with_suffix("")
+    shutil.rmtree(folder, ignore_errors=True)
+    say(
+        f"compiling the extension for torch {stack.torch_version} with MAX_JOBS={jobs},"
+        " which takes about four minutes on two cores"
+    )
+    variables = {
+        "CMAKE_MAKE_PROGRAM": toolchain.program("ninja"),
+        # Otherwise one from the environment would add flags.
+        "CMAKE_BUILD_TYPE": "",
+        "UPSTREAM_DIR": unpack_sources(folder),
+        "CUDA_INCLUDE_DIRS": ";".join(map(str, toolchain.cuda_includes(stack))),
+        **_python_variables(),
+        **_torch_variables(),
+        **switches.read(),
+    }
+    cmake = toolchain.program("cmake")
+    definitions = [f"-D{name}={value}" for name, value in variables.items()]
+    _run(cmake, "-G", "Ninja", "-S", pin.ROOT, "-B", folder, *definitions)
+    _run(cmake, "--build", folder, "--parallel", str(jobs))
+    (folder / "transformer_engine_torch.so").replace(binary)
+    shutil.rmtree(folder)
+    return binary
+
+
+def unpack_sources(folder: Path) -> Path:
+    """Unpack the sdist into `folder`, apply our edits, and return its top folder."""
+    sdist = pin.fetch_extension_sdist()
+    with tarfile.open(sdist) as archive:
+        archive.extractall(folder)
+    top = folder / sdist.name.removesuffix(".tar.gz")
+    edited = apply_all(EXTENSION_EDITS, lambda name: (top / name).read_text(encoding="utf-8"))
+    for name, text in edited.items():
+        (top / name).write_text(text, encoding="utf-8")
+    return top
+
+
+def _python_variables() -> dict[str, str]:
+    """What setuptools gives every extension."""
+    config = sysconfig.get_config_vars()
+    return {
+        "PYTHON_INCLUDE_DIR": sysconfig.get_path("include"),
+        "PYTHON_COMPILE_FLAGS": config["CFLAGS"],
+        "PYTHON_LINK_FLAGS": config["LDSHARED"].removeprefix(config["CC"]),
+    }
+
+
+def _torch_variables() -> dict[str, str]:
+    """What PyTorch gives every extension. Its CMake package would need a CUDA toolkit."""
+    import torch
+    from torch.utils import cpp_extension
+
+    # PyTorch has no function that tells its C++ standard.
+    flags = [max(re.findall(r"-std=c\+\+\d\d", inspect.getsource(cpp_extension)))]
+    # Older releases, such as 2.7, also spell out their ABI.
+    for name in ("PYBIND11_COMPILER_TYPE", "PYBIND11_STDLIB", "PYBIND11_BUILD_ABI"):
+        if value := getattr(torch._C, f"_{name}", None):
+            flags.append(f'-D{name}="{value}"')
+    if hasattr(cpp_extension.BuildExtension, "_add_gnu_cpp_abi_flag"):
+        flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
+    return {
+        "TORCH_INCLUDE_DIRS": ";".join(cpp_extension.include_paths()),
+        "TORCH_LIBRARY_DIRS": ";".join(cpp_extension.library_paths()),
+        "TORCH_COMPILE_FLAGS": ";".join(flags),
+    }
+
+
+def _run(*command: str | Path) -> None:
+    environment = {**os.environ, "NINJA_STATUS": "[%f/%t] "}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout or ():
+            if step := re.match(r"\[(\d+)/(\d+)\] ", line):
+                say(f"finished step {step[1]} of {step[2]}")
+            else:
+                sys.stderr.write(line)
+    if process.returncode != 0:
+        raise BuildError(
+            "The extension did not compile, for the reason above. If the compiler was killed, it"
+            " ran out of memory: each job takes up to 4 GB, so set MAX_JOBS lower. If CMake is too"
+            " old, run: pip install --upgrade cmake"
+        )

@@ -1,0 +1,80 @@
+"""The installed PyTorch and its CUDA packages."""
+
+import ctypes
+import importlib.metadata
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from .errors import BuildError
+
+KNOWN_GOOD_TORCH = "pip install torch==2.15.0"
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Where the installed PyTorch and its CUDA packages are."""
+
+    torch_version: str
+    cuda_version: str | None
+    torch_folder: Path
+    torch_requirements: tuple[str, ...] = ()
+
+    @classmethod
+    def installed(cls) -> "Stack":
+        try:
+            import torch
+        except ImportError as error:
+            raise BuildError(
+                f"PyTorch does not import ({error}). If it is installed, pass --no-build-isolation"
+                f" to pip. Otherwise run: {KNOWN_GOOD_TORCH}"
+            ) from None
+        requirements = tuple(importlib.metadata.requires("torch") or ())
+        return cls(torch.__version__, torch.version.cuda, Path(torch.__file__).parent, requirements)
+
+    @property
+    def cuda_major(self) -> str:
+        return str(self.cuda_version).partition(".")[0]
+
+    @property
+    def nvidia_folder(self) -> Path:
+        return self.torch_folder.parent / "nvidia"
+
+    @property
+    def core_package(self) -> str:
+        return f"transformer_engine_cu{self.cuda_major}"
+
+    @property
+    def pins_old_cudnn(self) -> bool:
+        return self.pins_below("nvidia-cudnn", (9, 12))
+
+    def pins_below(self, package: str, minimum: tuple[int, int]) -> bool:
+        """Whether pip will put an older version back, whatever is installed now."""
+        pins = (re.match(rf"{package}\S*==(\d+)\.(\d+)", line) for line in self.torch_requirements)
+        return any(pin and (int(pin[1]), int(pin[2])) < minimum for pin in pins)
+
+    def requirement(self, package: str) -> str:
+        """What to ask pip for, to get one of NVIDIA's packages for this CUDA."""
+        if self.cuda_major == "12":
+            package = package.replace("cuda-crt", "cuda-nvcc") + "-cu12"
+        elif package in ("nvidia-cudnn", "nvidia-nccl"):
+            package += "-cu13"
+        return f"{package}=={self.cuda_version}.*" if "-cuda-" in package else package
+
+    def install_command(self, package: str) -> str:
+        return f"pip install --upgrade {shlex.quote(self.requirement(package))}"
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def load_library(name: str) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(name)
+    except OSError:
+        return None

@@ -1,0 +1,88 @@
+"""Find CMake, ninja and CUDA's headers, and fetch into build/ those that PyTorch does not bring."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+from .download import run_pip
+from .errors import BuildError
+from .pin import ROOT
+from .stack import Stack
+
+FETCHED = ROOT / "build/tools"
+# Where each program lies in its wheel.
+PROGRAMS = {"cmake": "cmake/data/bin/cmake", "ninja": "bin/ninja"}
+# What the extension's sources include, and the pip package that has it.
+HEADERS_WITH_TORCH = {
+    "cuda_runtime.h": "nvidia-cuda-runtime",
+    "cublasLt.h": "nvidia-cublas",
+    "cusparse.h": "nvidia-cusparse",
+    "cusolverDn.h": "nvidia-cusolver",
+    "nvrtc.h": "nvidia-cuda-nvrtc",
+    "nvtx3/nvToolsExt.h": "nvidia-nvtx",
+    "cudnn.h": "nvidia-cudnn",
+    "nccl.h": "nvidia-nccl",
+}
+HEADERS_TO_FETCH = {"crt/host_config.h": "nvidia-cuda-crt", "nv/target": "nvidia-cuda-cccl"}
+
+
+def compiler() -> list[str]:
+    return shlex.split(os.getenv("CXX") or "c++")
+
+
+def program(name: str) -> Path:
+    # The environment need not be activated.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    return Path(shutil.which(name, path=path) or _fetch(name) / PROGRAMS[name])
+
+
+def cuda_includes(stack: Stack) -> list[Path]:
+    """Folders that hold every CUDA header which the extension needs."""
+    folders = installed_includes(stack)
+    for package in missing_headers(HEADERS_TO_FETCH, folders).values():
+        folders += _fetch(stack.requirement(package)).glob("nvidia/*/include")
+    return folders
+
+
+def installed_includes(stack: Stack) -> list[Path]:
+    """The toolkit's headers first, as in upstream's build, and pip's for what it lacks."""
+    other_cuda = re.compile(rf"cu(?!{stack.cuda_major})\d+")
+    from_pip = sorted(stack.nvidia_folder.glob("*/include"))
+    from_pip = [folder for folder in from_pip if not other_cuda.fullmatch(folder.parent.name)]
+    return [*_toolkit_includes(stack), *from_pip]
+
+
+def missing_headers(packages: dict[str, str], folders: list[Path]) -> dict[str, str]:
+    """Ask the compiler, which also knows the system's folders and CPATH."""
+    probe = "".join(f"#if !__has_include(<{name}>)\n{name}\n#endif\n" for name in packages)
+    command = [*compiler(), "-E", "-P", "-x", "c++", *(f"-I{folder}" for folder in folders), "-"]
+    result = subprocess.run(command, input=probe, capture_output=True, text=True)
+    if result.returncode != 0:
+        raise BuildError(
+            f"The C++ compiler {shlex.join(compiler())} does not work:\n{result.stderr}\n"
+            "Set CXX to one that does, or run: apt-get install g++"
+        )
+    return {name: package for name, package in packages.items() if name in result.stdout.split()}
+
+
+def _toolkit_includes(stack: Stack) -> list[Path]:
+    nvcc = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve()
+    header = Path(os.getenv("CUDA_HOME") or nvcc.parents[1], "include/cuda_runtime_api.h")
+    if os.getenv("NVTE_BUILD_USE_NVIDIA_WHEELS") == "1" or not header.exists():
+        return []
+    # A toolkit for another CUDA than PyTorch's would give the extension the wrong ABI.
+    same_cuda = rf"#define CUDART_VERSION\s+{stack.cuda_major}\d\d\d\b"
+    return [header.parent] if re.search(same_cuda, header.read_text(encoding="utf-8")) else []
+
+
+def _fetch(requirement: str) -> Path:
+    folder = FETCHED / re.sub(r"\W+", "-", requirement).strip("-")
+    if not any(folder.glob("*.dist-info")):
+        advice = f"Install it first, as with: pip install {shlex.quote(requirement)}"
+        arguments = ["install", "--only-binary=:all:", f"--target={folder}", requirement]
+        run_pip(requirement, *arguments, offline_advice=advice)
+    return folder
