@@ -70,13 +70,17 @@ def missing_headers(packages: dict[str, str], folders: list[Path]) -> dict[str, 
 
 
 def _toolkit_includes(stack: Stack) -> list[Path]:
-    nvcc = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve()
-    header = Path(os.getenv("CUDA_HOME") or nvcc.parents[1], "include/cuda_runtime_api.h")
-    if os.getenv("NVTE_BUILD_USE_NVIDIA_WHEELS") == "1" or not header.exists():
+    if os.getenv("NVTE_BUILD_USE_NVIDIA_WHEELS") == "1":
         return []
+    nvcc = shutil.which("nvcc")
+    homes = [os.getenv("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda"]
     # A toolkit for another CUDA than PyTorch's would give the extension the wrong ABI.
-    same_cuda = rf"#define CUDART_VERSION\s+{stack.cuda_major}\d\d\d\b"
-    return [header.parent] if re.search(same_cuda, header.read_text(encoding="utf-8")) else []
+    same_cuda = re.compile(rf"#define CUDART_VERSION\s+{stack.cuda_major}\d\d\d\b")
+    for home in filter(None, homes):
+        header = Path(home, "include/cuda_runtime_api.h").absolute()
+        if header.exists() and same_cuda.search(header.read_text(encoding="utf-8")):
+            return [header.parent]
+    return []
 
 
 def _fetch(requirement: str) -> Path:
