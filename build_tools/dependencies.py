@@ -17,6 +17,7 @@ UPSTREAMS = [
     "nvidia-cudnn-frontend>=1.29.0",
 ]
 NEED_TORCH = ("torch", "nvdlfw-inspect", "transformer_engine_torch")
+CURAND = "libcurand.so"
 
 
 def for_stack(stack: Stack, version: str, with_upstreams_extension: bool) -> list[str]:
@@ -38,7 +39,7 @@ def _has_curand(stack: Stack) -> bool:
     files = (
         file
         for root in filter(None, [*roots, "/usr/local/cuda", str(stack.nvidia_folder)])
-        for file in Path(root).rglob("libcurand.so*")
+        for file in Path(root).rglob(f"{CURAND}*")
         if "stub" not in str(file)
     )
-    return any(files) or load_library("libcurand.so") is not None
+    return any(files) or load_library(CURAND) is not None

@@ -91,7 +91,7 @@ def _python_variables() -> dict[str, str]:
     return {
         "PYTHON_INCLUDE_DIR": sysconfig.get_path("include"),
         "PYTHON_COMPILE_FLAGS": config["CFLAGS"],
-        "PYTHON_LINK_FLAGS": config["LDSHARED"].removeprefix(config["CC"]),
+        "PYTHON_LINK_FLAGS": config["LDCXXSHARED"].removeprefix(config["CXX"]),
     }
 
 
@@ -100,8 +100,8 @@ def _torch_variables() -> dict[str, str]:
     import torch
     from torch.utils import cpp_extension
 
-    # PyTorch has no function that tells its C++ standard.
-    flags = [max(re.findall(r"-std=c\+\+\d\d", inspect.getsource(cpp_extension)))]
+    # PyTorch has no function that tells its C++ standard, but its module names that one first.
+    flags = re.findall(r"-std=c\+\+\d\d", inspect.getsource(cpp_extension))[:1]
     # Older releases, such as 2.7, also spell out their ABI.
     for name in ("PYBIND11_COMPILER_TYPE", "PYBIND11_STDLIB", "PYBIND11_BUILD_ABI"):
         if value := getattr(torch._C, f"_{name}", None):

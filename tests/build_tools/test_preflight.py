@@ -4,25 +4,29 @@ import dataclasses
 import os
 import subprocess
 import sys
-import tempfile
+import zipfile
 
 import pytest
 
-from build_tools import pin, preflight
+from build_tools import pin, preflight, toolchain
 
-TORCH_HEADER = "torch/include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
 # A compiler that sees only the folders that it is given, whatever this machine has installed.
 COMPILER = "c++ -nostdinc"
+VERSION = "2.21.0+dcp.3"
+
+
+def touch(file):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.touch()
 
 
 @pytest.fixture
 def stack(tmp_path, monkeypatch):
-    """A stack that has all that the extension needs to compile."""
-    for name in [TORCH_HEADER, *(f"nvidia/cu13/include/{h}" for h in preflight.HEADER_PACKAGES)]:
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
-    variables = {"NVTE_WITH_NCCL_EP": "0", "NVTE_BUILD_USE_NVIDIA_WHEELS": "1", "CXX": COMPILER}
-    for name, value in {**variables, "CPATH": "", "NVTE_NO_LOCAL_VERSION": "1"}.items():
+    """A stack with the headers that come with torch."""
+    for header in toolchain.HEADERS_WITH_TORCH:
+        touch(tmp_path / "nvidia/cu13/include" / header)
+    variables = {"NVTE_BUILD_USE_NVIDIA_WHEELS": "1", "CXX": COMPILER, "CPATH": "", "UV": ""}
+    for name, value in variables.items():
         monkeypatch.setenv(name, value)
     return preflight.Stack("2.15.0", "13.2", tmp_path / "torch")
 
@@ -37,38 +41,40 @@ def test_no_cuda_torch(stack, cuda):
     assert "Run: pip install torch==" in problem
 
 
-@pytest.mark.parametrize(
-    "missing, advice",
-    [
-        (TORCH_HEADER, "too new"),
-        ("nvidia/cu13/include/nccl.h", "pip install --upgrade nvidia-nccl-cu13"),
-        ("nvidia/cu13/include/crt/host_config.h", "'nvidia-cuda-crt==13.2.*'"),
-    ],
-)
-def test_a_missing_header(stack, missing, advice, tmp_path):
-    (tmp_path / missing).unlink()
+def test_a_missing_header(stack, tmp_path):
+    (tmp_path / "nvidia/cu13/include/nccl.h").unlink()
     (problem,) = preflight.compile_problems(stack)
-    assert advice in problem
+    assert "pip install --upgrade nvidia-nccl-cu13" in problem
 
 
-def test_the_advised_cpath_fixes_a_toolkit_that_lacks_headers(stack, tmp_path, monkeypatch):
-    (tmp_path / "toolkit/bin").mkdir(parents=True)
-    (tmp_path / "toolkit/bin/nvcc").touch()
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "toolkit"))
+@pytest.mark.parametrize("cuda, used", [("13.2", True), ("12.6", False)])
+def test_only_a_toolkit_for_torchs_cuda_is_used(cuda, used, stack, tmp_path, monkeypatch):
+    toolkit, from_pip = tmp_path / "toolkit/include", tmp_path / "nvidia/cudnn/include"
+    toolkit.mkdir(parents=True)
+    from_pip.mkdir(parents=True)
+    (toolkit / "cuda_runtime_api.h").write_text("#define CUDART_VERSION  13000\n")
+    monkeypatch.setenv("CUDA_HOME", str(toolkit.parent))
     monkeypatch.delenv("NVTE_BUILD_USE_NVIDIA_WHEELS")
-    (problem,) = preflight.compile_problems(stack)
-    script = f"{problem.partition('Run: ')[2]}; printenv CPATH"
-    monkeypatch.setenv("CPATH", subprocess.check_output(["sh", "-c", script], text=True).strip())
-    assert list(preflight.compile_problems(stack)) == []
+    folders = toolchain.installed_includes(dataclasses.replace(stack, cuda_version=cuda))
+    ours = [folder for folder in folders if folder.is_relative_to(tmp_path)]
+    assert ours == ([toolkit, tmp_path / "nvidia/cu13/include", from_pip] if used else [from_pip])
 
 
-@pytest.mark.parametrize("variable", ["NVTE_WITH_NCCL_EP", "NVTE_NO_LOCAL_VERSION"])
-def test_a_missing_variable(stack, variable, tmp_path, monkeypatch):
-    (tmp_path / ".git").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.delenv(variable)
-    (problem,) = preflight.compile_problems(stack)
-    assert f"Run: export {variable}=" in problem
+def test_a_header_that_torch_does_not_bring_is_fetched(stack, tmp_path, monkeypatch):
+    touch(tmp_path / "nvidia/cu13/include/nv/target")
+    for version in ("13.2.1", "13.3.0"):
+        name = f"nvidia_cuda_crt-{version}"
+        with zipfile.ZipFile(tmp_path / f"{name}-py3-none-any.whl", "w") as wheel:
+            wheel.writestr("nvidia/cu13/include/crt/host_config.h", version)
+            metadata = f"Metadata-Version: 2.1\nName: nvidia-cuda-crt\nVersion: {version}\n"
+            wheel.writestr(f"{name}.dist-info/METADATA", metadata)
+            wheel.writestr(f"{name}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+            wheel.writestr(f"{name}.dist-info/RECORD", "")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    monkeypatch.setattr(toolchain, "FETCHED", tmp_path / "tools")
+    _, fetched = toolchain.cuda_includes(stack)
+    assert (fetched / "crt/host_config.h").read_text() == "13.2.1"
 
 
 def test_no_compiler(stack, monkeypatch):
@@ -77,16 +83,53 @@ def test_no_compiler(stack, monkeypatch):
     assert "apt-get install g++" in problem
 
 
+def test_a_cublas_that_torch_pins_too_old(stack):
+    old = dataclasses.replace(stack, torch_requirements=("cuda-toolkit[cublas,cudart]==13.0.2",))
+    assert any("cuBLAS 13.2 or newer" in problem for problem in preflight.library_problems(old))
+
+
 @pytest.mark.parametrize(
-    "requirement, advice",
+    "line, conflicts",
     [
-        ("nvidia-cudnn-cu13==9.5.1.17; sys_platform == 'linux'", "pip restores the older one"),
-        ("cuda-toolkit[cublas,cudart]==13.0.2", "cuBLAS 13.2 or newer"),
+        ("transformer-engine==2.8.0+40c69e7", True),
+        ("transformer_engine==2.21.0+40c69e7  # Same release, another build.", True),
+        ("transformer_engine @ file:///opt/transformerengine", True),
+        ("transformer-engine-cu13<2.21", True),
+        ("transformer-engine==2.21.0", False),
+        ("transformer-engine-cu13==2.21.0", False),
+        ("transformer-engine==2.8.0; python_version < '3'", False),
+        ("# transformer-engine==2.8.0", False),
     ],
 )
-def test_a_library_that_torch_pins_too_old(stack, requirement, advice):
-    old = dataclasses.replace(stack, torch_requirements=(requirement,))
-    assert any(advice in problem for problem in preflight.library_problems(old))
+def test_a_constraint_file(line, conflicts, stack, tmp_path, monkeypatch):
+    file = tmp_path / "constraint.txt"
+    file.write_text(f"numpy<3\n{line}\ntransformers==5.0\n")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(file))
+    problems = list(preflight.constraint_problems(VERSION))
+    assert len(problems) == conflicts
+    for problem in problems:
+        assert str(file) in problem and "ResolutionImpossible" in problem
+        subprocess.run(problem.partition("Run: ")[2], shell=True, check=True)
+        assert file.read_text() == "numpy<3\ntransformers==5.0\n"
+
+
+def test_a_constraint_file_in_pips_configuration(stack, tmp_path, monkeypatch):
+    (tmp_path / "constraint.txt").write_text("transformer-engine==2.8.0\n")
+    (tmp_path / "pip.conf").write_text(f"[install]\nconstraint = {tmp_path}/constraint.txt\n")
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
+    monkeypatch.delenv("PIP_CONSTRAINT", raising=False)
+    (problem,) = preflight.constraint_problems(VERSION)
+    assert "pins transformer-engine==2.8.0" in problem
+
+
+def test_uv_must_find_the_core_wheel_installed(monkeypatch):
+    stack, installed = preflight.Stack.installed(), f"{pin.read().version}+dcp.3"
+    monkeypatch.delenv("UV", raising=False)
+    assert list(preflight.uv_problems(stack, "9.0.0+dcp.3")) == []
+    monkeypatch.setenv("UV", "uv")
+    assert list(preflight.uv_problems(stack, installed)) == []
+    (problem,) = preflight.uv_problems(stack, "9.0.0+dcp.3")
+    assert f"Run: uv pip install pip {stack.core_package}==9.0.0 && uv pip install" in problem
 
 
 @pytest.mark.parametrize("skip", ["0", "1"])
