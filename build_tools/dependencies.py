@@ -29,7 +29,7 @@ def for_stack(stack: Stack, version: str, with_upstreams_extension: bool) -> lis
     if stack.pins_old_cudnn:
         # pip overrides torch's pin only if nothing that it installs depends on torch.
         requirements = [line for line in requirements if not line.startswith(NEED_TORCH)]
-        requirements.append(f"{stack.requirement('nvidia-cudnn')}>=9.12")
+        requirements.append(stack.cudnn_requirement)
     return requirements
 
 

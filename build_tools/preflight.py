@@ -14,9 +14,8 @@ from pathlib import Path
 
 from . import reuse, toolchain
 from .errors import BuildError
-from .stack import KNOWN_GOOD_TORCH, Stack, installed_version, load_library
+from .stack import KNOWN_GOOD_TORCH, MIN_CUDNN, Stack, installed_version, load_library
 
-MIN_CUDNN = 91200
 # First in cuBLAS 13.2. The CUDA 13 core library cannot be loaded without it.
 CUBLAS_SYMBOL = "cublasLtGroupedMatrixLayoutInit_internal"
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from .errors import BuildError
 
 KNOWN_GOOD_TORCH = "pip install torch==2.15.0"
+MIN_CUDNN = 91200
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class Stack:
     @property
     def pins_old_cudnn(self) -> bool:
         return self.pins_below("nvidia-cudnn", (9, 12))
+
+    @property
+    def cudnn_requirement(self) -> str:
+        return f"{self.requirement('nvidia-cudnn')}>=9.12"
 
     def pins_below(self, package: str, minimum: tuple[int, int]) -> bool:
         """Whether pip will put an older version back, whatever is installed now."""

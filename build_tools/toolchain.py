@@ -11,7 +11,7 @@ from pathlib import Path
 from .download import run_pip
 from .errors import BuildError
 from .pin import ROOT
-from .stack import Stack
+from .stack import MIN_CUDNN, Stack
 
 FETCHED = ROOT / "build/tools"
 # Where each program lies in its wheel.
@@ -45,6 +45,10 @@ def cuda_includes(stack: Stack) -> list[Path]:
     folders = installed_includes(stack)
     for package in missing_headers(HEADERS_TO_FETCH, folders).values():
         folders += _fetch(stack.requirement(package)).glob("nvidia/*/include")
+    # The compile comes before pip replaces an old cuDNN, and the sources refuse its headers.
+    probe = f"#include <cudnn_version.h>\n#if CUDNN_VERSION < {MIN_CUDNN}\nold\n#endif\n"
+    if "old" in _preprocess(probe, folders):
+        folders.insert(0, _fetch(stack.cudnn_requirement) / "nvidia/cudnn/include")
     return folders
 
 
@@ -59,14 +63,19 @@ def installed_includes(stack: Stack) -> list[Path]:
 def missing_headers(packages: dict[str, str], folders: list[Path]) -> dict[str, str]:
     """Ask the compiler, which also knows the system's folders and CPATH."""
     probe = "".join(f"#if !__has_include(<{name}>)\n{name}\n#endif\n" for name in packages)
+    missing = _preprocess(probe, folders)
+    return {name: package for name, package in packages.items() if name in missing}
+
+
+def _preprocess(code: str, folders: list[Path]) -> list[str]:
     command = [*compiler(), "-E", "-P", "-x", "c++", *(f"-I{folder}" for folder in folders), "-"]
-    result = subprocess.run(command, input=probe, capture_output=True, text=True)
+    result = subprocess.run(command, input=code, capture_output=True, text=True)
     if result.returncode != 0:
         raise BuildError(
             f"The C++ compiler {shlex.join(compiler())} does not work:\n{result.stderr}\n"
             "Set CXX to one that does, or run: apt-get install g++"
         )
-    return {name: package for name, package in packages.items() if name in result.stdout.split()}
+    return result.stdout.split()
 
 
 def _toolkit_includes(stack: Stack) -> list[Path]:
@@ -89,4 +98,7 @@ def _fetch(requirement: str) -> Path:
         advice = f"Install it first, as with: pip install {shlex.quote(requirement)}"
         arguments = ["install", "--only-binary=:all:", f"--target={folder}", requirement]
         run_pip(requirement, *arguments, offline_advice=advice)
+        # Only the headers are needed, and cuDNN's libraries take a gigabyte.
+        for libraries in folder.glob("nvidia/*/lib"):
+            shutil.rmtree(libraries)
     return folder

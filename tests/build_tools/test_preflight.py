@@ -60,21 +60,39 @@ def test_only_a_toolkit_for_torchs_cuda_is_used(cuda, used, stack, tmp_path, mon
     assert ours == ([toolkit, tmp_path / "nvidia/cu13/include", from_pip] if used else [from_pip])
 
 
-def test_a_header_that_torch_does_not_bring_is_fetched(stack, tmp_path, monkeypatch):
-    touch(tmp_path / "nvidia/cu13/include/nv/target")
-    for version in ("13.2.1", "13.3.0"):
-        name = f"nvidia_cuda_crt-{version}"
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Offer pip a wheel with one header, which holds the version, and nothing else."""
+
+    def write(package, version, header):
+        name = f"{package}-{version}"
         with zipfile.ZipFile(tmp_path / f"{name}-py3-none-any.whl", "w") as wheel:
-            wheel.writestr("nvidia/cu13/include/crt/host_config.h", version)
-            metadata = f"Metadata-Version: 2.1\nName: nvidia-cuda-crt\nVersion: {version}\n"
+            wheel.writestr(header, version)
+            metadata = f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n"
             wheel.writestr(f"{name}.dist-info/METADATA", metadata)
             wheel.writestr(f"{name}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
             wheel.writestr(f"{name}.dist-info/RECORD", "")
+
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     monkeypatch.setattr(toolchain, "FETCHED", tmp_path / "tools")
-    _, fetched = toolchain.cuda_includes(stack)
-    assert (fetched / "crt/host_config.h").read_text() == "13.2.1"
+    return write
+
+
+def test_headers_that_torch_lacks_or_has_too_old_are_fetched(stack, publish, tmp_path):
+    installed = tmp_path / "nvidia/cu13/include"
+    touch(installed / "nv/target")
+    for version in ("13.2.1", "13.3.0"):
+        publish("nvidia_cuda_crt", version, "nvidia/cu13/include/crt/host_config.h")
+    publish("nvidia_cudnn_cu13", "9.13.0", "nvidia/cudnn/include/cudnn_version.h")
+
+    (installed / "cudnn_version.h").write_text("#define CUDNN_VERSION 91200\n")
+    first, crt = toolchain.cuda_includes(stack)
+    assert first == installed and (crt / "crt/host_config.h").read_text() == "13.2.1"
+
+    (installed / "cudnn_version.h").write_text("#define CUDNN_VERSION 90501\n")
+    cudnn, *others = toolchain.cuda_includes(stack)
+    assert (cudnn / "cudnn_version.h").read_text() == "9.13.0" and others == [first, crt]
 
 
 def test_no_compiler(stack, monkeypatch):
