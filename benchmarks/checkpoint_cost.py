@@ -1,138 +1,119 @@
-"""Compare what checkpoints cost on stock, on the fork, and at the floor. Needs an idle GPU.
+"""Compare what checkpoints cost on stock and on the fork, in one table. Needs an idle GPU.
 
 python -m benchmarks.checkpoint_cost [--modules 100 1000 10000] [--history 1024 16]
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 from subprocess import PIPE
 
 from build_tools import stock
 
-MODULES, HISTORIES = (100, 1000, 10000), (1024, 16)
-# The rounds of measure_modules.py: the passes over all sizes, and each size's runs in one pass.
-ROUNDS = {
-    # This one times nothing, so it comes first, while some workers are still starting.
-    "memory": (1, (1, 1, 1)),
-    "state": (3, (3, 2, 1)),
-    "training": (3, (3, 2, 1)),
-    "floor": (3, (3, 2, 1)),
-    "dcp": (1, (5, 3, 1)),
-}
+from . import table
 
-Samples = dict[str, list[float]]
+EXAMPLES = Path(__file__).parents[1] / "examples"
+# The measurements of one round, each with the number of rounds from one turn to the next.
+MODULE_SCHEDULE = {"train": 1, "save": 1, "resume": 1, "async_save": 2}
+LLAMA_SCHEDULE = {"fp8_state_alone": 1, "whole_checkpoint": 2}
 
 
-def start(modules: int, history: int, variables: dict[str, str]) -> subprocess.Popen:
-    script = Path(__file__).with_name("measure_modules.py")
-    command = [sys.executable, str(script), str(modules), str(history)]
-    environment = {**os.environ, **variables}
-    return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=environment, text=True)
+class Worker:
+    """A process that imports stock or the fork, and measures what it is asked to."""
+
+    def __init__(self, process: subprocess.Popen) -> None:
+        self.process = process
+        self.samples: table.Samples = defaultdict(list)
+
+    def answer(self) -> table.Samples | None:
+        # NCCL writes to the same output.
+        answers = (line for line in self.process.stdout or () if line.startswith("{"))
+        return json.loads(next(answers, "null"))
+
+    def measure(self, name: str) -> None:
+        if self.process.poll() is None:
+            print(name, file=self.process.stdin, flush=True)
+        if (answer := self.answer()) is None:
+            sys.exit(f"The measurement {name!r} failed: see the error above.")
+        for key, samples in answer.items():
+            self.samples[key] += samples
 
 
-def ask(worker: subprocess.Popen, name: str) -> Samples:
-    print(name, file=worker.stdin, flush=True)
-    for line in worker.stdout or ():
-        if line.startswith("{"):
-            return json.loads(line)
-    sys.exit("The measurement failed.")
-
-
-def measure(
-    sizes: list[int], history: int, for_stock: dict[str, str]
-) -> dict[int, tuple[Samples, Samples]]:
-    """Stock, the fork and all sizes take turns, so that they see the same machine."""
-    results: dict[int, tuple[Samples, Samples]] = {
-        size: (defaultdict(list), defaultdict(list)) for size in sizes
-    }
+@contextlib.contextmanager
+def start(stock_folder: Path, script: str, *arguments: int) -> Iterator[list[Worker]]:
+    """Run a script on stock and on the fork. Stock loads its own state only with the opt-in."""
     with contextlib.ExitStack() as stack:
-        workers = {
-            size: [stack.enter_context(start(size, history, side)) for side in (for_stock, {})]
-            for size in sizes
-        }
-        for name, (passes, runs) in ROUNDS.items():
-            for size in sizes * passes:
-                sides = list(zip(workers[size], results[size]))
-                for worker, result in sides * runs[MODULES.index(size)]:
-                    for key, samples in ask(worker, name).items():
-                        result[key] += samples
-    return results
+        workers = []
+        for side, first, opt_in in (("stock", stock_folder, "1"), ("fork", None, "0")):
+            path = filter(None, (first, EXAMPLES, os.getenv("PYTHONPATH")))
+            environment = {
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(map(str, path)),
+                "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": opt_in,
+                # Compiling would take longer than the measurements, none of which it touches.
+                "NVTE_TORCH_COMPILE": "0",
+            }
+            command = [sys.executable, "-m", f"benchmarks.{script}", side, *map(str, arguments)]
+            process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=environment, text=True)
+            workers.append(Worker(stack.enter_context(process)))
+        yield workers
 
 
-def fp8_part(name: str, bare: str, floor: str) -> Callable[[Samples, Samples], str]:
-    """Both are charged for whatever they take longer than stock does without FP8 state."""
-
-    def cell(old: Samples, new: Samples) -> str:
-        before, after = (median(side[name]) - median(old[bare]) for side in (old, new))
-        return f"{before:.1f} / {after:.1f} / {median(new[floor]):.1f} ({before / after:.1f}x)"
-
-    return cell
-
-
-def whole(name: str) -> Callable[[Samples, Samples], str]:
-    def cell(old: Samples, new: Samples) -> str:
-        before, after = median(old[name]), median(new[name])
-        return f"{before:.0f} / {after:.0f} ({before / after:.1f}x)"
-
-    return cell
+def take_turns(workers: list[Worker], schedule: dict[str, int], rounds: int) -> table.Comparison:
+    """Stock and the fork alternate, and so does which goes first, so both see the same machine."""
+    for number in range(rounds):
+        for name, interval in schedule.items():
+            if number % interval == 0:
+                for worker in reversed(workers) if number % 2 else workers:
+                    worker.measure(name)
+    return table.Comparison(*(worker.samples for worker in workers))
 
 
-def with_spread(name: str) -> Callable[[Samples, Samples], str]:
-    return lambda *sides: " / ".join(
-        f"{median(side[name]):.0f} ±{(max(side[name]) - min(side[name])) / 2:.0f}" for side in sides
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-
-
-def megabytes(name: str) -> Callable[[Samples, Samples], str]:
-    return lambda *sides: " / ".join(f"{median(s[name]) / 1e6:.2f}" for s in sides if name in s)
-
-
-ROWS = {
-    "`state_dict()`, FP8 part": fp8_part("state_dict", "state_dict_bare", "floor_save"),
-    "`load_state_dict()`, FP8 part, new model": fp8_part("load", "load_bare", "floor_load"),
-    "`load_state_dict()`, FP8 part, rollback": fp8_part("rollback", "load_bare", "floor_load"),
-    "`state_dict()` without FP8 state": whole("state_dict_bare"),
-    "`load_state_dict()` without FP8 state": whole("load_bare"),
-    "DCP save": whole("dcp_save"),
-    "DCP load": whole("dcp_load"),
-    "`async_save` blocks": whole("async_save"),
-    "construction": with_spread("construction"),
-    "training step": with_spread("step"),
-    "first step after a load": whole("first_step"),
-    "MB on disk": megabytes("disk"),
-    "MB of state in memory, fork": megabytes("memory"),
-}
+    parser.add_argument("--modules", type=positive, nargs="+", default=[1000], help="default: 1000")
+    parser.add_argument("--history", type=positive, nargs="+", default=[1024], help="default: 1024")
+    parser.add_argument("--rounds", type=positive, default=5, help="default: 5")
+    parser.add_argument("--no-llama", action="store_true", help="leave out the Llama example")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--modules", type=int, nargs="+", choices=MODULES, default=MODULES)
-    parser.add_argument("--history", type=int, nargs="+", default=HISTORIES)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        path = os.pathsep.join([str(stock.lay_out(Path(folder))), os.getenv("PYTHONPATH", "")])
-        for_stock = {"PYTHONPATH": path, "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": "1"}
-        print("Milliseconds: stock / fork / floor (stock's time over the fork's)")
-        for history in options.history:
-            columns = measure(list(options.modules), history, for_stock)
-            print(history, json.dumps(columns), file=sys.stderr)
-            print_table(history, columns)
+    options = parse_options()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        stock_folder, sections = stock.lay_out(Path(folder)), []
+        for modules, history in itertools.product(options.modules, options.history):
+            workers = stack.enter_context(start(stock_folder, "measure_modules", modules, history))
+            title = f"{modules:,} modules, history {history}"
+            sections.append((title, workers, MODULE_SCHEDULE, table.module_rows))
+        if not options.no_llama:
+            workers = stack.enter_context(start(stock_folder, "measure_llama"))
+            sections.append(("The Llama example", workers, LLAMA_SCHEDULE, table.llama_rows))
 
-
-def print_table(history: int, columns: dict[int, tuple[Samples, Samples]]) -> None:
-    print(f"\n| History {history} |", *(f"{count:,} modules |" for count in columns))
-    print("| --- " * (len(columns) + 1) + "|")
-    for label, cell in ROWS.items():
-        print(f"| {label} |", *(f"{cell(*sides)} |" for sides in columns.values()), flush=True)
+        # Nothing is timed while a worker is still starting.
+        for _, workers, _, _ in sections:
+            for worker in workers:
+                worker.answer()
+        print(table.HEADER)
+        for title, workers, schedule, rows in sections:
+            comparison = take_turns(workers, schedule, options.rounds)
+            print(table.section(title, rows(comparison)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,9 @@
-"""Measure whichever Transformer Engine is imported, for checkpoint_cost.py.
+"""Measure a tree of small modules, whose checkpoints are nearly all FP8 state."""
 
-Its arguments are MODULES HISTORY. Each line of input names a round, and gets its samples as JSON.
-"""
-
-import ctypes
-import gc
-import json
-import sys
+import contextlib
+import io
 import tempfile
-import time
-import tracemalloc
 import warnings
-from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,128 +13,110 @@ import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-IS_FORK = hasattr(te, "TELoadPlanner")
+from .worker import IS_FORK, Stopwatch, serve
 
-
-class ResizingPlanner(dcp.DefaultLoadPlanner):
-    """What stock needs to load its own checkpoint."""
-
-    def set_up_planner(self, state_dict: dict, metadata: Any, is_coordinator: bool = False) -> None:
-        model = state_dict["model"]
-        for key in filter(lambda key: key.endswith("_extra_state"), list(model)):
-            size = metadata.state_dict_metadata[f"model.{key}"].size
-            model[key] = torch.empty(size, dtype=torch.uint8)
-        super().set_up_planner(state_dict, metadata, is_coordinator)
+# Each side's default form comes last.
+FORMS = ("pickle", "tensor", "dict") if IS_FORK else ("pickle",)
 
 
 def build(modules: int) -> torch.nn.Module:
     """Ten children to a parent, as PyTorch's load_state_dict is quadratic in siblings."""
     if modules == 1:
         return te.Linear(16, 16, bias=False)
-    return torch.nn.Sequential(*(build(modules // 10) for _ in range(10)))
+    shares = ((modules + child) // 10 for child in range(10))
+    return torch.nn.Sequential(*(build(share) for share in shares if share))
 
 
-def linears(model: torch.nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, te.Linear)]
+def in_form(form: str) -> contextlib.AbstractContextManager:
+    """A user who wants the default form sets nothing."""
+    return contextlib.nullcontext() if form == FORMS[-1] else te.extra_state_format(form)
 
 
-def step(model: torch.nn.Module, recipe: DelayedScaling) -> None:
-    batch = torch.randn(16, 16, device="cuda", requires_grad=True)
-    with te.autocast(recipe=recipe):
-        outputs = [module(batch) for module in linears(model)]
-    torch.stack(outputs).sum().backward()
+def as_read_from_a_file(state: dict[str, Any]) -> dict[str, Any]:
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()))
 
 
-def dcp_save(model: torch.nn.Module, folder: str) -> None:
-    dcp.save({"model": model.state_dict()}, checkpoint_id=folder)
+class Measurements:
+    """A model that has trained, and its checkpoint in each form."""
 
-
-def async_save(model: torch.nn.Module, folder: str) -> Any:
-    return dcp.async_save({"model": model.state_dict()}, checkpoint_id=folder)
-
-
-def dcp_load(model: torch.nn.Module, folder: str) -> None:
-    state = {"model": model.state_dict()}
-    dcp.load(state, checkpoint_id=folder, planner=None if IS_FORK else ResizingPlanner())
-    model.load_state_dict(state["model"])
-
-
-class Rounds:
-    """A model that has trained for a step, and the rounds of measurements on it."""
-
-    def __init__(self, modules: int, history: int) -> None:
+    def __init__(self, stopwatch: Stopwatch, modules: int, history: int) -> None:
         FP8GlobalStateManager.reset()
+        self.time, self.samples = stopwatch.time, stopwatch.samples
         self.modules, self.recipe = modules, DelayedScaling(amax_history_len=history)
         self.model = build(modules)
-        step(self.model, self.recipe)
-        self.samples: dict[str, list[float]] = defaultdict(list)
+        self.saved = {"bare": as_read_from_a_file(self.model.state_dict())}
+        self._step()
+        for form in FORMS:
+            with in_form(form):
+                self.saved[form] = as_read_from_a_file(self.model.state_dict())
 
-    def time(self, name: str, function: Callable, *arguments: Any) -> Any:
-        # Leave what was allocated before out of the collections that this call sets off.
-        gc.freeze()
-        # Have every call pay for the pages that it touches. glibc keeps only a small model's.
-        ctypes.CDLL(None).malloc_trim(0)
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        result = function(*arguments)
-        torch.cuda.synchronize()
-        self.samples[name].append(1000 * (time.perf_counter() - started))
-        return result
+    def _step(self) -> None:
+        batch = torch.randn(16, 16, device="cuda", requires_grad=True)
+        with te.autocast(recipe=self.recipe):
+            outputs = [m(batch) for m in self.model.modules() if isinstance(m, te.Linear)]
+        torch.stack(outputs).sum().backward()
 
-    def state(self) -> None:
-        new = self.time("construction", build, self.modules)
-        self.time("load_bare", new.load_state_dict, self.time("state_dict_bare", new.state_dict))
-        state = self.time("state_dict", self.model.state_dict)
-        self.time("load", new.load_state_dict, state)
-        self.time("rollback", self.model.load_state_dict, state)
-        self.time("state_dict", self.model.state_dict)
+    def _finish_deferred_work(self) -> None:
+        """The fork leaves work to the next autocast. It must not go to another row's account."""
+        with te.autocast(recipe=self.recipe):
+            pass
 
-    def training(self) -> None:
-        self.time("step", step, self.model, self.recipe)
+    def train(self) -> None:
+        self._finish_deferred_work()
+        with self.time("step"):
+            self._step()
 
-    def floor(self) -> None:
-        """One batched copy of all the FP8 state, in each direction."""
-        metas = [module.fp8_meta for module in linears(self.model)]
-        states = [meta[key] for meta in metas for key in ("scaling_fwd", "scaling_bwd")]
-        buffers = [t.view(-1) for state in states for t in (state.scale, state.amax_history)]
-        sizes = [buffer.numel() for buffer in buffers]
-        flat = self.time("floor_save", lambda: torch.cat(buffers).cpu())
-        self.time("floor_load", lambda: torch._foreach_copy_(buffers, flat.cuda().split(sizes)))
+    def save(self) -> None:
+        for form in FORMS:
+            self._finish_deferred_work()
+            with in_form(form), self.time(f"save {form}"):
+                state = self.model.state_dict()
+            del state
+        with self.time("step after a save"):
+            self._step()
 
-    def memory(self) -> None:
-        """Host bytes of the fork's FP8 state in a state dict: Python objects and tensor data."""
-        if IS_FORK:
-            tracemalloc.start()
-            states = [module.get_extra_state() for module in linears(self.model)]
-            objects, _ = tracemalloc.get_traced_memory()
-            tracemalloc.stop()
-            data = sum(state["scale_fwd"].untyped_storage().nbytes() for state in states)
-            self.samples["memory"].append(objects + data)
+    def resume(self) -> None:
+        """Load each form into a new model. The last one trains on, and is rolled back."""
+        for form in FORMS:
+            self._finish_deferred_work()
+            # As in a new process, no earlier model takes part in the updates of the scales.
+            FP8GlobalStateManager.reset()
+            del self.model
+            with self.time("construction"):
+                self.model = build(self.modules)
+            with self.time("bare save"):
+                state = self.model.state_dict()
+            del state
+            with self.time("bare load"):
+                self.model.load_state_dict(self.saved["bare"])
+            with self.time(f"load {form}"):
+                self.model.load_state_dict(self.saved[form])
+        with self.time("first step"):
+            self._step()
+        together = self.samples[f"load {form}"][-1] + self.samples["first step"][-1]
+        self.samples["load and first step"].append(together)
+        with self.time(f"rollback {form}"):
+            self.model.load_state_dict(self.saved[form])
 
-    def dcp(self) -> None:
+    def async_save(self) -> None:
+        self._finish_deferred_work()
         with tempfile.TemporaryDirectory() as folder:
-            self.time("async_save", async_save, self.model, folder).result()
-        resumed = self.time("construction", build, self.modules)
-        with tempfile.TemporaryDirectory() as folder:
-            self.time("dcp_save", dcp_save, self.model, folder)
-            self.time("dcp_load", dcp_load, resumed, folder)
-            self.samples["disk"].append(sum(f.stat().st_size for f in Path(folder).iterdir()))
-        FP8GlobalStateManager.reset()
-        self.time("first_step", step, resumed, self.recipe)
-        self.model = resumed
+            with self.time("async_save"):
+                saving = dcp.async_save({"model": self.model.state_dict()}, checkpoint_id=folder)
+            saving.result()
+            size = sum(file.stat().st_size for file in Path(folder).iterdir())
+            self.samples["megabytes"].append(size / 1e6)
 
 
-def main() -> None:
+def set_up(stopwatch: Stopwatch, modules: int, history: int) -> Measurements:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    warm_up = Rounds(10, 16)
-    for run in (warm_up.state, warm_up.floor, warm_up.dcp):
-        run()
-    rounds = Rounds(*map(int, sys.argv[1:]))
-    for line in sys.stdin:
-        getattr(rounds, line.strip())()
-        print(json.dumps(rounds.samples), flush=True)
-        rounds.samples.clear()
+    warm_up = Measurements(stopwatch, 10, history)
+    for measure in (warm_up.save, warm_up.resume, warm_up.async_save):
+        measure()
+    return Measurements(stopwatch, modules, history)
 
 
 if __name__ == "__main__":
-    main()
+    serve(set_up)

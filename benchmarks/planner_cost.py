@@ -1,11 +1,12 @@
 """Compare our planners with the default ones, on 8 processes and on 1,024 simulated ranks.
 
-    python -m benchmarks.planner_cost
+    python -m benchmarks.planner_cost [--simulated-ranks 1024]
 
 The state dict holds the FP8 state of 400 modules and no weights, so no GPU is needed.
 """
 
-import dataclasses
+import argparse
+import copy
 import multiprocessing
 import pickle
 import statistics
@@ -14,14 +15,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-MODULES, REAL_RANKS, SIMULATED_RANKS = 400, 8, 1024
+MODULES, REAL_RANKS = 400, 8
 SAMPLE = Path(__file__).parents[1] / "tests/pytorch/checkpointing/data/format-1/full.pt"
 PLANNERS = {
     "default": (dcp.DefaultSavePlanner, dcp.DefaultLoadPlanner),
@@ -63,41 +64,47 @@ def real_rank(rank: int, folder: Path) -> None:
             print(f"| {name} | {variants} | {save:.2f} | {load:.2f} | {size:.1f} |", flush=True)
 
 
-def simulate(name: str, variants: int) -> None:
-    """Time the coordinator on real local plans, of which each rank gets a copy."""
+def local_plan(name: str, rank: int, ranks: int, variants: int) -> tuple[float, dcp.SavePlan]:
+    """The plan that a planner makes when it takes itself to be on this rank."""
+    job = {"is_initialized": True, "get_rank": rank, "get_world_size": ranks}
+    answers: Any = {function: mock.Mock(return_value=value) for function, value in job.items()}
+    planner = PLANNERS[name][0]()
+    with mock.patch.multiple(dist, **answers):
+        planner.set_up_planner(state_dict(rank % variants), is_coordinator=rank == 0)
+        return seconds(planner.create_local_plan)
+
+
+def simulate(name: str, ranks: int, variants: int, storage_record: Any) -> None:
+    """Time the coordinator. Nothing is written, so each item gets a copy of one real record."""
+    local, plans = zip(*(local_plan(name, rank, ranks, variants) for rank in range(ranks)))
     planner = PLANNERS[name][0]()
     planner.set_up_planner(state_dict(0), is_coordinator=True)
-    local, plan = seconds(planner.create_local_plan)
-    plans = [plan] * SIMULATED_RANKS
-    if name == "ours":
-        for rank in range(SIMULATED_RANKS):
-            digests = dict.fromkeys(plan.planner_data.digests, b"%16d" % (rank % variants))
-            offer = dataclasses.replace(
-                plan.planner_data, rank=rank, world_size=SIMULATED_RANKS, digests=digests
-            )
-            plans[rank] = dataclasses.replace(plan, planner_data=offer)
-    central, (plans, metadata) = seconds(planner.create_global_plan, plans)
-    metadata.storage_data = {
-        item.index: _StorageInfo(f"__{rank}_0.distcp", 22_000 * number, 22_000)
-        for rank, plan in enumerate(plans)
-        for number, item in enumerate(plan.items)
-    }
-    size = len(pickle.dumps(metadata)) / 1e6
-    print(f"| {name} | {variants} | {local:.3f} | {central:.2f} | {size:.2f} |", flush=True)
+    central, (plans, metadata) = seconds(planner.create_global_plan, list(plans))
+    written = (item for plan in plans for item in planner.finish_plan(plan).items)
+    metadata.storage_data = {item.index: copy.copy(storage_record) for item in written}
+    each, size = statistics.median(local), len(pickle.dumps(metadata)) / 1e6
+    print(f"| {name} | {variants} | {each:.3f} | {central:.2f} | {size:.2f} |", flush=True)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--simulated-ranks", type=int, default=1024, help="default: 1024")
+    ranks = parser.parse_args().simulated_ranks
     torch.set_num_threads(1)
     print(f"{REAL_RANKS} processes\n\n| planners | distinct states | save, s | load, s | MB |")
     print("| --- " * 5 + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         with multiprocessing.get_context("fork").Pool(REAL_RANKS) as pool:
             pool.starmap(real_rank, [(rank, Path(folder)) for rank in range(REAL_RANKS)], 1)
-    print(f"\n{SIMULATED_RANKS:,} simulated ranks\n")
+        saved = dcp.FileSystemReader(next(Path(folder).glob("default-*"))).read_metadata()
+    storage_record = next(iter(saved.storage_data.values()))
+    print(f"\n{ranks:,} simulated ranks\n")
     print("| planner | distinct states | local plan, s | global plan, s | metadata, MB |")
     print("| --- " * 5 + "|")
-    for name, variants in (("default", 1), ("ours", 1), ("ours", 8), ("ours", SIMULATED_RANKS)):
-        simulate(name, variants)
+    for name, variants in (("default", 1), ("ours", 1), ("ours", 8), ("ours", ranks)):
+        simulate(name, ranks, variants, storage_record)
 
 
 if __name__ == "__main__":
