@@ -1,6 +1,7 @@
 """Apply described edits to source files, and fail loudly where upstream has moved."""
 
 import ast
+import functools
 import hashlib
 import textwrap
 from collections.abc import Callable, Iterable
@@ -9,7 +10,9 @@ from typing import Literal
 
 from .errors import BuildError
 
+Action = Literal["replace", "before", "after", "prepend", "append"]
 Definition = ast.ClassDef | ast.FunctionDef
+_parse = functools.cache(ast.parse)
 
 
 @dataclass(frozen=True)
@@ -20,17 +23,20 @@ class Edit:
     directly in that scope which uses that name; with no scope, the one such statement outside any
     definition. In a file that is not Python, it is the one line that holds `mentions`.
 
-    `hashes` are those of the target's text in the upstream versions that the edit was checked on.
-    They are None only for an edit to a file of ours, or for a line added to a list of upstream's.
+    `hashes` are those of the target's unedited text in the upstream versions that the edit was
+    checked on. They are None only for a line that is added to a list of upstream's.
+
+    `commit` names the commit of the series for upstream that brings the edit.
     """
 
     why: str
     file: str
-    action: Literal["replace", "before", "after", "prepend", "append"]
+    action: Action
     text: str = ""
     scope: str = ""
     mentions: str = ""
     hashes: tuple[str, ...] | None = ()
+    commit: str = ""
 
     def __str__(self) -> str:
         target = " at ".join(filter(None, (self.scope, self.mentions)))
@@ -43,8 +49,8 @@ def apply_all(edits: Iterable[Edit], read: Callable[[str], str]) -> dict[str, st
     failures = []
     for edit in edits:
         try:
-            source = edited[edit.file] if edit.file in edited else read(edit.file)
-            edited[edit.file] = apply(edit, source)
+            original = read(edit.file)
+            edited[edit.file] = apply(edit, edited.get(edit.file, original), original)
         except (KeyError, FileNotFoundError):
             failures.append(f"{edit}: the file is gone.")
         except (BuildError, SyntaxError) as error:
@@ -55,20 +61,14 @@ def apply_all(edits: Iterable[Edit], read: Callable[[str], str]) -> dict[str, st
     return edited
 
 
-def apply(edit: Edit, source: str) -> str:
-    lines = source.splitlines(keepends=True)
-    if edit.file.endswith(".py"):
-        target = _find_statement(edit, ast.parse(source))
-        start, end = _span(target)
-    else:
-        found = [number for number, line in enumerate(lines) if edit.mentions in line]
-        _require_one(found)
-        start, end = found[0], found[0] + 1
-
+def apply(edit: Edit, source: str, original: str | None = None) -> str:
+    """`original` is the file as upstream has it, if `source` has been edited already."""
+    lines, start, end, _ = _locate(edit, original or source)
     digest = hashlib.sha256("".join(lines[start:end]).encode()).hexdigest()[:12]
     if edit.hashes is not None and digest not in edit.hashes:
         raise BuildError(f"its target has changed, and now has the hash {digest}.")
 
+    lines, start, end, target = _locate(edit, source)
     indent = _indent(lines[start])
     if edit.action in ("prepend", "append"):
         assert isinstance(target, Definition)
@@ -88,6 +88,16 @@ def apply(edit: Edit, source: str) -> str:
     if text and not text.endswith("\n"):
         text += "\n"
     return "".join([*lines[:start], text, *lines[end:]])
+
+
+def _locate(edit: Edit, source: str) -> tuple[list[str], int, int, ast.stmt | None]:
+    lines = source.splitlines(keepends=True)
+    if edit.file.endswith(".py"):
+        target = _find_statement(edit, _parse(source))
+        return lines, *_span(target), target
+    found = [number for number, line in enumerate(lines) if edit.mentions in line]
+    _require_one(found)
+    return lines, found[0], found[0] + 1, None
 
 
 def _find_statement(edit: Edit, tree: ast.Module) -> ast.stmt:

@@ -1,11 +1,6 @@
-"""Our edits to upstream's files. The module that an edit stands in says where it is bound."""
+"""Our edits to upstream's files. Those that name a `commit` go upstream with it."""
 
-from . import core, earlier_releases, packaging_only, planners
+from . import earlier_releases, exports, modules, operations, packaging_only, training
 
-CORE_EDITS = [
-    *core.MODULE_EDITS,
-    *core.CONSTRUCTION_EDITS,
-    *core.OPERATION_EDITS,
-    *core.OTHER_EDITS,
-]
-PACKAGE_EDITS = [*CORE_EDITS, *planners.EDITS, *earlier_releases.EDITS, *packaging_only.EDITS]
+UPSTREAM_EDITS = [*modules.EDITS, *operations.EDITS, *training.EDITS, *exports.EDITS]
+PACKAGE_EDITS = [*UPSTREAM_EDITS, *earlier_releases.EDITS, *packaging_only.EDITS]

@@ -1,6 +1,7 @@
 """Edits for the users of the fork's earlier releases. They never go upstream."""
 
 from ..editing import Edit
+from . import modules, operations
 
 EDITS = [
     Edit(
@@ -10,5 +11,26 @@ EDITS = [
         action="after",
         text="import transformer_engine.pytorch.checkpointing.earlier_paths",
         hashes=("079d3b6cf49e",),
+    ),
+    *(
+        Edit(
+            why="open the whole-model pickles of release dcp.2",
+            file=file,
+            scope=f"{cls}._load_from_state_dict",
+            action="before",
+            text="""
+                def __setstate__(self, state) -> None:
+                    from ..checkpointing.earlier_paths import upgrade
+
+                    super().__setstate__(state)
+                    upgrade(self)
+
+            """,
+            hashes=hashes["_load_from_state_dict"],
+        )
+        for file, cls, hashes in [
+            (modules.BASE, "TransformerEngineBaseModule", modules.HASHES),
+            (operations.OP, "BasicOperation", operations.HASHES),
+        ]
     ),
 ]

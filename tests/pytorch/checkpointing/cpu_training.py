@@ -2,14 +2,11 @@
 
 import contextlib
 import multiprocessing
-import random
 import tempfile
 import traceback
 import warnings
-from pathlib import Path
 from types import SimpleNamespace
 
-import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -19,7 +16,6 @@ from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
 from transformer_engine.pytorch.ops.fuser import OperationFuser
 from transformer_engine.pytorch.quantization import DelayedScalingRequest, FP8GlobalStateManager
 
-DATA = Path(__file__).parent / "data"
 RECIPE = DelayedScaling(amax_history_len=4)
 TENSOR_KEYS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
 MODULES = {
@@ -35,15 +31,6 @@ MODULES = {
 
 def build(*kinds):
     return torch.nn.Sequential(*(MODULES[kind]() for kind in kinds or MODULES))
-
-
-def recorded_model():
-    """The model that the checkpoints in data/ were saved from."""
-    return torch.nn.Sequential(
-        te.Linear(32, 32, device="cpu"),
-        te.LayerNormMLP(32, 32, device="cpu"),
-        te.ops.Sequential(te.ops.BasicLinear(32, 32, device="cpu")),
-    )
 
 
 def delayed_request(role):
@@ -162,28 +149,6 @@ def fp8_warnings():
         if "FP8" in text or "Recipe type" in text:
             assert "Recipe type" in text or warning.category is te.InexactResumeWarning, text
             messages.append(text)
-
-
-def assert_damage_is_refused(form):
-    """Every truncation is refused. A changed byte is too, unless it makes another valid state."""
-    with te.extra_state_format(form):
-        state = train(MODULES["Linear"]()).get_extra_state()
-    module = MODULES["Linear"]()
-    for length in range(1, len(state), 7):
-        with pytest.raises(te.ExtraStateError):
-            module.set_extra_state(state[:length])
-    assert live_values(module) == {}
-
-    rng, refused = random.Random(0), 0
-    for _ in range(300):
-        damaged, module = state.clone(), MODULES["Linear"]()
-        damaged[rng.randrange(len(state))] = rng.randrange(256)
-        try:
-            module.set_extra_state(damaged)
-            assert module.get_extra_state()["scale_fwd"].shape == (3,)
-        except te.ExtraStateError:
-            refused += 1
-    assert refused > 100
 
 
 def on_ranks(world_size, function):

@@ -20,7 +20,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
-from cpu_training import DATA, build, on_ranks, train
+from cpu_training import build, on_ranks, train
+from frozen_samples import DATA
 from safetensors.torch import save_file
 from transformer_engine.pytorch.checkpointing.cli.__main__ import main
 

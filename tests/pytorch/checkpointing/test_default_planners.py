@@ -1,5 +1,6 @@
 """te.use_dcp_planners(), which cannot be undone, and so runs in processes of its own."""
 
+import io
 import os
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from cpu_training import (
     step,
     train,
 )
+from safetensors.torch import save_file
 from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
@@ -99,3 +101,37 @@ def test_the_environment_variable():
     environment = {**os.environ, "NVTE_USE_DCP_PLANNERS": "1"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert output.split()[-2:] == ["TESavePlanner", "TELoadPlanner"]
+
+
+PLAIN_SAVES = {
+    "dcp": lambda state, path: dcp.save(state, checkpoint_id=path),
+    "async": lambda state, path: dcp.async_save(state, checkpoint_id=path).result(),
+    "staged by the writer": (
+        lambda state, path: dcp.async_save(
+            state, storage_writer=dcp.FileSystemWriter(path)
+        ).result()
+    ),
+    "torch.save": lambda state, path: torch.save(state, io.BytesIO()),
+    "safetensors": lambda state, path: save_file(state, f"{path}{torch.distributed.get_rank()}"),
+}
+
+
+@pytest.mark.parametrize(
+    "save, form",
+    [(s, f) for s in PLAIN_SAVES for f in ("dict", "tensor") if (s, f) != ("safetensors", "dict")],
+)
+def test_a_save_that_keeps_one_ranks_state_warns_if_they_differ(save, form, tmp_path):
+    def run(rank):
+        model, counts = train(build()), []
+        for evaluates in (False, True):
+            with torch.set_grad_enabled(not evaluates):
+                step(model, seed=rank)
+            with fp8_warnings() as warned, te.extra_state_format(form):
+                PLAIN_SAVES[save](model.state_dict(), tmp_path / str(evaluates))
+            assert all("te.use_dcp_planners()" in text for text in warned)
+            counts.append(len(warned))
+        return counts
+
+    quiet, after_evaluation = zip(*on_ranks(2, run))
+    # DCP shows the dict form only to the rank that writes it.
+    assert quiet == (0, 0) and max(after_evaluation) == 1

@@ -1,8 +1,9 @@
-"""The three forms of a state, and the frozen sample of each format version."""
+"""The three forms of a state, and the switch between them."""
 
-import io
 import pickle
+import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,20 +12,14 @@ import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
 from cpu_training import (
     CUSTOM_RECIPE,
-    DATA,
     MODULES,
     RECIPE,
     assert_same,
     build,
-    dcp_load,
     first_forward,
     live_values,
-    recorded_model,
     train,
 )
-from transformer_engine.common.recipe import DelayedScaling
-
-OPT_IN = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 
 
 @pytest.mark.parametrize("form", ["dict", "tensor", "pickle"])
@@ -53,11 +48,6 @@ def test_an_unknown_form_is_an_error(monkeypatch):
         train(MODULES["Linear"]()).state_dict()
 
 
-def test_onnx_export_gets_tensors():
-    with te.onnx_export(enabled=True):
-        assert torch.is_tensor(train(MODULES["Linear"]()).state_dict()["_extra_state"])
-
-
 def test_the_tensor_form_has_a_fixed_length_and_no_pickle():
     module = train(MODULES["DotProductAttention"](), CUSTOM_RECIPE)
     with te.extra_state_format("tensor"):
@@ -80,55 +70,6 @@ def test_the_pickle_form_is_laid_out_as_earlier_releases_read_it():
     assert_same(op["backward"]["scale_bwd"], values["1.scale_bwd"])
 
 
-@pytest.mark.parametrize("sample", ["dcp", "full.pt", "resaved.pt", "tensor.pt", "pickle.pt"])
-def test_format_version_1_still_loads(sample):
-    folder, model = DATA / "format-1", recorded_model()
-    if sample == "dcp":
-        dcp_load(model, folder / sample)
-    else:
-        model.load_state_dict(torch.load(folder / sample, weights_only=True))
-    first_forward(model, DelayedScaling(amax_history_len=16, margin=1))
-    assert_same(live_values(model), torch.load(folder / "live.pt"))
-
-
-@pytest.mark.parametrize("value", [None, torch.empty(0, dtype=torch.uint8), torch.Tensor()])
-@pytest.mark.parametrize("kind", ["Linear", "ops.BasicLinear"])
-def test_no_state_leaves_a_module_as_it_is(kind, value):
-    module = train(MODULES[kind]())
-    before = live_values(module)
-    module.set_extra_state(value)
-    assert_same(live_values(module), before)
-
-
-@pytest.mark.parametrize("sample", ["waiting.pt", "running.pt"])
-def test_a_whole_model_from_release_dcp_2_opens(sample):
-    model, values = torch.load(DATA / "format-1" / sample, weights_only=False)
-    twin = build("Linear", "ops.BasicLinear")
-    twin.load_state_dict(model.state_dict(), strict=False)
-    assert_same(live_values(twin), values)
-    first_forward(model)
-    assert_same(live_values(model), values)
-    model.load_state_dict(train(twin).state_dict(), strict=False)
-    assert_same(live_values(model), live_values(twin))
-
-
-@pytest.mark.parametrize("in_bytes_io", [False, True])
-def test_a_pickle_that_names_a_function_loads_only_with_the_opt_in(in_bytes_io, monkeypatch):
-    state, model = torch.load(DATA / "stock-2.21/delayed/full.pt"), recorded_model()
-    content = {**pickle.loads(state["1._extra_state"].numpy().tobytes()), "mine": build}
-    if in_bytes_io:
-        torch.save(content, file := io.BytesIO())
-    else:
-        file = torch.frombuffer(bytearray(pickle.dumps(content)), dtype=torch.uint8)
-    state["1._extra_state"] = file
-    monkeypatch.delenv(OPT_IN, raising=False)
-    with pytest.raises(te.ExtraStateError, match=OPT_IN):
-        model.load_state_dict(state)
-    monkeypatch.setenv(OPT_IN, "1")
-    model.load_state_dict(state)
-    assert_same(live_values(model), torch.load(DATA / "stock-2.21/delayed/live.pt"))
-
-
 def test_the_switch_stays_on_its_thread():
     module = train(MODULES["Linear"]())
     with ThreadPoolExecutor() as pool, te.extra_state_format("tensor"):
@@ -147,3 +88,66 @@ def test_the_switch_reaches_the_thread_of_an_async_save(tmp_path):
     with te.extra_state_format("tensor"):
         metadata = dcp.async_save({}, checkpoint_id=tmp_path, planner=Planner()).result()
     assert metadata.state_dict_metadata["_extra_state"].properties.dtype == torch.uint8
+
+
+def test_our_own_pickle_of_a_custom_recipe_needs_no_opt_in():
+    source, target = train(MODULES["Linear"](), CUSTOM_RECIPE), MODULES["Linear"]()
+    with te.extra_state_format("pickle"):
+        target.set_extra_state(source.get_extra_state())
+    first_forward(target, CUSTOM_RECIPE)
+    assert_same(live_values(target), live_values(source))
+
+
+@pytest.mark.parametrize("form", ["tensor", "pickle"])
+def test_damaged_bytes_are_refused(form):
+    """Every truncation is refused. A changed byte is too, unless it makes another valid state."""
+    with te.extra_state_format(form):
+        state = train(MODULES["Linear"]()).get_extra_state()
+    module = MODULES["Linear"]()
+    for length in range(1, len(state), 7):
+        with pytest.raises(te.ExtraStateError):
+            module.set_extra_state(state[:length])
+    assert live_values(module) == {}
+
+    rng, refused = random.Random(0), 0
+    for _ in range(300):
+        damaged, module = state.clone(), MODULES["Linear"]()
+        damaged[rng.randrange(len(state))] = rng.randrange(256)
+        try:
+            module.set_extra_state(damaged)
+            assert module.get_extra_state()["scale_fwd"].shape == (3,)
+        except te.ExtraStateError:
+            refused += 1
+    assert refused > 100
+
+
+@pytest.mark.parametrize(
+    "shape", [b"[1099511627776,3]", b"[-1,3]", b"[4,-3]", b"[4.0,3]", b"[[0],99999999999999]"]
+)
+def test_a_header_that_lies_about_a_shape_is_refused_at_once(shape):
+    with te.extra_state_format("tensor"):
+        data = (
+            train(MODULES["Linear"]()).get_extra_state().numpy().tobytes().replace(b"[4,3]", shape)
+        )
+    started = time.monotonic()
+    with pytest.raises(te.ExtraStateError, match="damaged"):
+        MODULES["Linear"]().set_extra_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+    assert time.monotonic() - started < 5
+
+
+@pytest.mark.parametrize("form", ["dict", "tensor", "pickle"])
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize(
+    "source, target",
+    [
+        (MODULES["LayerNormMLP"], MODULES["Linear"]),
+        (MODULES["Linear"], MODULES["ops.BasicLinear"]),
+        (lambda: te.GroupedLinear(2, 16, 16, device="cpu"), MODULES["LayerNormMLP"]),
+        (lambda: te.GroupedLinear(3, 16, 16, device="cpu"), MODULES["GroupedLinear"]),
+    ],
+)
+def test_another_modules_state_is_refused(source, target, trained, form):
+    with te.extra_state_format(form):
+        state = train(source()).get_extra_state()
+    with pytest.raises(te.ExtraStateError, match="was saved by a|has the slots"):
+        (train(target()) if trained else target()).set_extra_state(state)

@@ -1,7 +1,6 @@
 """State from earlier releases loads without running its pickle.
 
-The files in data/stock-2.21 are real. The other layouts are reconstructed from each release's
-source, and hold the values in those files.
+The layouts are reconstructed from each release's source.
 """
 
 import io
@@ -18,29 +17,29 @@ import torch
 import transformer_engine.pytorch as te
 from cpu_training import (
     CUSTOM_RECIPE,
-    DATA,
     MODULES,
     TENSOR_KEYS,
-    assert_damage_is_refused,
     assert_same,
     first_forward,
     fp8_warnings,
     live_values,
-    recorded_model,
     train,
 )
 from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling, Format
-from transformer_engine.pytorch.checkpointing.state import ExtraStateError
 
 OPT_IN = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
-STOCK = DATA / "stock-2.21"
-RECORDED = torch.load(STOCK / "delayed/live.pt")
 RECORDED_RECIPE = DelayedScaling(amax_history_len=16, margin=1)
 EXTRA = {"fp8_checkpoint": True, "num_gemms": 2, "fp8_max_fwd": 448, "fp8_max_bwd": 57344}
 
 
 def recorded(module, keys=TENSOR_KEYS):
-    return {key: RECORDED[f"{module}.{key}"] for key in keys}
+    generator, values = torch.Generator().manual_seed(0), {}
+    for direction, slots in zip(("fwd", "bwd"), {"mlp": (6, 4), "op": (2, 1)}[module]):
+        history = torch.rand(16, slots, generator=generator)
+        history[0] = 0
+        values[f"scale_{direction}"] = 224 / history.amax(dim=0)
+        values[f"amax_history_{direction}"] = history
+    return {key: values[key] for key in keys}
 
 
 def as_tensor(data):
@@ -76,7 +75,7 @@ def with_scale_inv(tensors):
 
 
 def op_part(keys, column=slice(None), **more):
-    tensors = {key: value[..., column].clone() for key, value in recorded("2.0", keys).items()}
+    tensors = {key: value[..., column].clone() for key, value in recorded("op", keys).items()}
     return {**tensors, "extra_fp8_variables": {}, **more}
 
 
@@ -85,18 +84,18 @@ MODULE_LAYOUTS = {
     "1.0": lambda: from_gpu(
         saved,
         {
-            **with_scale_inv(recorded("1")),
+            **with_scale_inv(recorded("mlp")),
             "global_fp8_buffer": {"FWD_AMAX_1": [torch.zeros(6)] * 3},
             "global_fp8_state": {"FP8_AUTOCAST_COUNTER": 5, "buffer_delete_key_fwd": None},
         },
     ),
-    "1.13": lambda: from_gpu(saved, with_scale_inv(recorded("1"))),
-    "1.13 in ONNX mode": lambda: from_gpu(pickled, with_scale_inv(recorded("1"))),
+    "1.13": lambda: from_gpu(saved, with_scale_inv(recorded("mlp"))),
+    "1.13 in ONNX mode": lambda: from_gpu(pickled, with_scale_inv(recorded("mlp"))),
     "2.0": lambda: pickled(
-        {"recipe": old_recipe(interval=-1), **recorded("1"), "extra_fp8_variables": EXTRA}
+        {"recipe": old_recipe(interval=-1), **recorded("mlp"), "extra_fp8_variables": EXTRA}
     ),
     "2.3 and 2.8": lambda: pickled(
-        {"recipe": old_recipe(), **recorded("1"), "extra_fp8_variables": EXTRA}
+        {"recipe": old_recipe(), **recorded("mlp"), "extra_fp8_variables": EXTRA}
     ),
 }
 OP_LAYOUTS = {
@@ -121,25 +120,19 @@ def resume(module, state):
     return live_values(module)
 
 
-def test_a_real_checkpoint_from_2_21():
-    model = recorded_model()
-    model.load_state_dict(torch.load(STOCK / "delayed/full.pt"))
-    assert_same(live_values(model), RECORDED)
-
-
 @pytest.mark.parametrize("release", MODULE_LAYOUTS)
 def test_a_modules_layout(release):
-    assert_same(resume(MODULES["LayerNormMLP"](), MODULE_LAYOUTS[release]()), recorded("1"))
+    assert_same(resume(MODULES["LayerNormMLP"](), MODULE_LAYOUTS[release]()), recorded("mlp"))
 
 
 @pytest.mark.parametrize("release", OP_LAYOUTS)
 def test_an_operations_layout(release):
     state = pickled(OP_LAYOUTS[release]())
-    assert_same(resume(MODULES["ops.BasicLinear"](), state), recorded("2.0"))
+    assert_same(resume(MODULES["ops.BasicLinear"](), state), recorded("op"))
 
 
 def test_another_modules_old_state_is_refused():
-    with pytest.raises(ExtraStateError, match="has the slots"):
+    with pytest.raises(te.ExtraStateError, match="has the slots"):
         MODULES["Linear"]().set_extra_state(MODULE_LAYOUTS["1.13"]())
 
 
@@ -178,7 +171,7 @@ def test_an_enum_pickled_by_name():
     with mock.patch.object(Format, "__reduce_ex__", by_name):
         state = MODULE_LAYOUTS["2.0"]()
     assert b"getattr" in state.numpy().tobytes()
-    assert_same(resume(MODULES["LayerNormMLP"](), state), recorded("1"))
+    assert_same(resume(MODULES["LayerNormMLP"](), state), recorded("mlp"))
 
 
 @pytest.mark.parametrize("serialize", [pickled, saved])
@@ -197,18 +190,10 @@ def test_a_stateless_custom_recipe_needs_no_opt_in():
     assert live_values(module) == {}
 
 
-def test_our_own_pickle_of_a_custom_recipe_needs_no_opt_in():
-    source, target = train(MODULES["Linear"](), CUSTOM_RECIPE), MODULES["Linear"]()
-    with te.extra_state_format("pickle"):
-        target.set_extra_state(source.get_extra_state())
-    first_forward(target, CUSTOM_RECIPE)
-    assert_same(live_values(target), live_values(source))
-
-
 def test_a_function_in_the_recipe_needs_the_opt_in(monkeypatch):
-    content = {"recipe": CUSTOM_RECIPE, **recorded("1"), "extra_fp8_variables": EXTRA}
+    content = {"recipe": CUSTOM_RECIPE, **recorded("mlp"), "extra_fp8_variables": EXTRA}
     state, module = from_gpu(pickled, content), MODULES["LayerNormMLP"]()
-    with pytest.raises(ExtraStateError, match=f"'cpu_training.delayed_request'.*{OPT_IN}"):
+    with pytest.raises(te.ExtraStateError, match=f"'cpu_training.delayed_request'.*{OPT_IN}"):
         module.set_extra_state(state)
     monkeypatch.setenv(OPT_IN, "1")
     module.set_extra_state(state)
@@ -229,7 +214,7 @@ def test_no_pickle_is_run(serialize, nested, tmp_path):
     payload = Call(os.mkdir, str(tmp_path / "ran"))
     if nested:
         payload = Call(torch.storage._load_from_bytes, pickle.dumps(payload, protocol=2))
-    with pytest.raises(ExtraStateError, match=f"uses the global .*{OPT_IN}"):
+    with pytest.raises(te.ExtraStateError, match=f"uses the global .*{OPT_IN}"):
         MODULES["Linear"]().set_extra_state(serialize({"scale_fwd": payload}))
     assert not (tmp_path / "ran").exists()
 
@@ -238,12 +223,8 @@ def test_no_module_is_imported(monkeypatch):
     trap = types.ModuleType("trap")
     trap.__getattr__ = lambda name: pytest.fail("looked up")
     monkeypatch.setitem(sys.modules, "trap", trap)
-    with pytest.raises(ExtraStateError, match="'trap.function'"):
+    with pytest.raises(te.ExtraStateError, match="'trap.function'"):
         MODULES["Linear"]().set_extra_state(as_tensor(b"\x80\x02ctrap\nfunction\n."))
-
-
-def test_a_damaged_pickle_is_refused():
-    assert_damage_is_refused("pickle")
 
 
 def zip_bomb():
@@ -282,6 +263,6 @@ HOSTILE = {
 @pytest.mark.parametrize("name", HOSTILE)
 def test_hostile_input_is_refused_quickly(name):
     state, started = HOSTILE[name](), time.monotonic()
-    with pytest.raises(ExtraStateError):
+    with pytest.raises(te.ExtraStateError):
         MODULES["Linear"]().set_extra_state(state)
     assert time.monotonic() - started < 10

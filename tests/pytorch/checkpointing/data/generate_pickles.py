@@ -15,7 +15,8 @@ os.environ.update(NVTE_TORCH_COMPILE="0", NVTE_UNFUSED_FP8_UPDATE="1")
 
 import torch  # noqa: E402
 import transformer_engine.pytorch as te  # noqa: E402
-from cpu_training import DATA, live_values, new_process, recorded_model, train  # noqa: E402
+from cpu_training import live_values, new_process, train  # noqa: E402
+from frozen_samples import DATA, recorded_model  # noqa: E402
 from without_gpu import without_gpu  # noqa: E402
 
 

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..planners.ranks import LAYOUT_KEY, RankLayout, group_key
-from ..state import MAX_STATE_BYTES, ExtraStateError, damaged
+from ..state import ExtraStateError
+from ..validation import MAX_STATE_BYTES, damaged
 from .checkpoint import Checkpoint, Entries, Unreadable, is_extra_state, module_name, read_bytes
 from .records import Record, load_records
 from .torch_archive import Archive

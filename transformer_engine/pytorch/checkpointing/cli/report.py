@@ -9,16 +9,10 @@ from typing import Any
 
 import torch
 
-from ..forms.codec import TENSOR_MAGIC, decode
-from ..state import (
-    TENSOR_KEYS,
-    ExtraStateError,
-    State,
-    has_waiting_amaxes,
-    history_length,
-    slot_counts,
-    used_slots,
-)
+from ..forms.codec import decode
+from ..forms.tensor_form import TENSOR_MAGIC
+from ..slots import history_length, slot_counts, used_slots
+from ..state import TENSOR_KEYS, ExtraStateError, FP8State
 from .checkpoint import Checkpoint
 
 Report = dict[str, Any]
@@ -62,20 +56,22 @@ def _module(name: str, readers: list[Callable[[], Any]], checkpoint: Checkpoint)
             return {**row, "format": "unreadable", "error": str(error)}
         if state is None:
             continue
-        row.update(format=_format_of(value), recipe=dict(state["recipe"]))
-        for setting, number in state["recipe"].items():
+        row.update(format=_format_of(value), recipe=dict(state.recipe))
+        for setting, number in state.recipe.items():
             # JSON has no such numbers.
             if isinstance(number, float) and not math.isfinite(number):
                 row["recipe"][setting] = str(number)
                 row["non_finite"] += 1
-        row["history_length"] = history_length(state)
-        if checkpoint.layout is None and not state["per_rank"]:
+        row["history_length"] = history_length(state.tensors)
+        if checkpoint.layout is None and not state.per_rank:
             row.update(_lost_rank_state(state, checkpoint))
-        for way, (scale_key, history_key) in TENSOR_KEYS.items():
-            if scale_key in state:
-                scale, history = state[scale_key], state[history_key]
+        for direction, (scale_key, history_key) in TENSOR_KEYS.items():
+            if scale_key in state.tensors:
+                scale, history = state.tensors[scale_key], state.tensors[history_key]
                 row["non_finite"] += sum(int((~t.isfinite()).sum()) for t in (scale, history))
-                extremes += filter(math.isfinite, scale[used_slots(state, way)].tolist())
+                extremes += filter(
+                    math.isfinite, scale[used_slots(state.tensors, direction)].tolist()
+                )
     row.update(min_scale=min(extremes, default=None), max_scale=max(extremes, default=None))
     return row
 
@@ -96,18 +92,18 @@ def _is_ours(value: Any) -> bool:
     return TENSOR_MAGIC[1:-2] in data or any(mark.encode() in data for mark in _MARKS)
 
 
-def _lost_rank_state(state: State, checkpoint: Checkpoint) -> Report:
+def _lost_rank_state(state: FP8State, checkpoint: Checkpoint) -> Report:
     """What other ranks may have had, where the checkpoint holds one rank's copy."""
-    if state["module"] is not None:
-        several = max(state["world_size"], checkpoint.ranks) > 1
-        return {"ranks_lost": state["may_differ"] and several}
+    if state.module is not None:
+        several = max(state.world_size, checkpoint.ranks) > 1
+        return {"ranks_lost": state.may_differ and several}
     # Stock recorded neither its ranks nor what kind of weights the module had.
-    if checkpoint.kind == "DCP" and max(state["world_size"], checkpoint.ranks) == 1:
+    if checkpoint.kind == "DCP" and max(state.world_size, checkpoint.ranks) == 1:
         return {}
-    weight_slots = range(1, slot_counts(state).get("fwd", 0), 3)
-    if state["may_differ"] or has_waiting_amaxes(state, ignored=weight_slots):
+    weight_slots = range(1, slot_counts(state.tensors).get("fwd", 0), 3)
+    if state.may_differ or state.has_waiting_amaxes(weight_slots):
         return {"ranks_lost": True}
-    return {"ranks_unknown": has_waiting_amaxes(state)}
+    return {"ranks_unknown": state.has_waiting_amaxes()}
 
 
 def _format_of(value: Any) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ..state import MAX_STATE_BYTES, damaged
+from ..validation import MAX_STATE_BYTES, damaged
 from .checkpoint import Checkpoint, Entries, Unreadable, is_extra_state, module_name, read_bytes
 from .records import Record
 

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import torch
 
-from ..state import MAX_STATE_BYTES, damaged
+from ..validation import MAX_STATE_BYTES, damaged
 from .checkpoint import Checkpoint, Entries, Unreadable, is_extra_state, module_name
 from .records import Record, RecordUnpickler, children
 

@@ -1,1 +1,1 @@
-"""What stands in a state dict, and how it keeps up with the saves and loads of that dict."""
+"""What stands for a module's state in a state dict."""

@@ -18,7 +18,10 @@ import numpy as np
 import torch
 
 from ....common import recipe as recipes
-from ..state import FIELDS_KEY, check_size, damaged
+from ..validation import check_size, damaged
+
+# Earlier releases ignore this key, in which a pickle of ours keeps what they did not record.
+FIELDS_KEY = "native_fields"
 
 # State from 1.0 holds the amaxes of every module in the model, at about 100 opcodes each.
 _MAX_OPCODES = 500_000

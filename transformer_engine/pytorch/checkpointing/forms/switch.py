@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ...export import is_in_onnx_export_mode
-from ..callers import form_that_the_caller_needs, is_thread_of_async_save
+from ..callers import DCP, frames
 
 FORMAT_ENV = "NVTE_EXTRA_STATE_FORMAT"
 FORMATS = ("dict", "tensor", "pickle")
 
+# Each may name the form that the present caller needs.
+callers_needs: list[Callable[[], str | None]] = []
 # The switches that are open, oldest first: each one's thread and form.
 _open: dict[object, tuple[int, str]] = {}
 
@@ -22,8 +24,8 @@ def extra_state_format(name: str) -> Iterator[None]:
     """Choose the form of FP8 state in ``get_extra_state()`` and ``state_dict()``.
 
     The choice holds on this thread, and on the thread of a ``dcp.async_save`` that runs meanwhile.
-    Outside this context, ``NVTE_EXTRA_STATE_FORMAT`` chooses. With neither, a known trainer gets
-    the form that it needs, and any other caller the dict. Loading recognises every form.
+    Outside this context, ``NVTE_EXTRA_STATE_FORMAT`` chooses. With neither, the form is the dict,
+    unless the caller is known to need another. Loading recognises every form.
 
     .. code-block:: python
 
@@ -50,13 +52,17 @@ def chosen_format() -> str | None:
     if name and name != "dict":
         return _checked(name, FORMAT_ENV)
     # The exporter treats every value in a state dict as a tensor.
-    return "tensor" if is_in_onnx_export_mode() else name or form_that_the_caller_needs()
+    if is_in_onnx_export_mode():
+        return "tensor"
+    for need in callers_needs:
+        name = name or need()
+    return name or None
 
 
 def _switched_format() -> str | None:
     switches = list(_open.values())
     own = [switch for switch in switches if switch[0] == threading.get_ident()]
-    if not own and switches and is_thread_of_async_save():
+    if switches and not own and any(m == f"{DCP}._async_thread_executor" for m, _ in frames()):
         own = switches
     return own[-1][1] if own else None
 

@@ -12,28 +12,59 @@ import dataclasses
 import os
 from typing import Any
 
-import torch
+from ...quantization import FP8GlobalStateManager
+from .. import activity
+from ..slots import slot_counts
+from ..state import TENSOR_KEYS, FP8State, Tensors
+from .lifecycle import Phase
+from .loading import ModuleLoad, before_state
+from .operation_owner import after_discard
+from .owner import (
+    MODES,
+    Owner,
+    after_apply,
+    after_fit,
+    after_snapshot,
+    before_setup,
+    before_snapshot,
+)
+from .reading import buffers_in, registration
+from .registration import is_updated, on_registration
 
-from ..activity import counts
-from ..state import MODES, State
-
+# In ``fp8_meta``, until the module registers.
 BACKLOG_KEY = "missed_updates"
 
 
 class Clock:
-    """Counts the updates since it was started. Models that are loaded together share one."""
+    """Counts updates from its start. Loads with no update between them share one.
+
+    They resume one run: a student and its teacher, say.
+    """
 
     def __init__(self) -> None:
+        self.made_at = list(activity.counts.updates)
         self.origin: list[int] | None = None
+        # Whether its models are known to be the ones that train, and not a copy on the side.
+        self.is_confirmed = False
 
-    def start(self) -> None:
-        """Start, unless it is running."""
-        self.origin = self.origin or list(counts.updates)
+    def start(self, confirm: bool = False) -> None:
+        """From now on, every update is one that the loaded modules would have had."""
+        self.origin = self.origin or list(activity.counts.updates)
+        self.is_confirmed |= confirm
 
     def elapsed(self) -> list[int]:
         """The forward and backward updates so far."""
-        origin = self.origin or counts.updates
-        return [max(now - then, 0) for now, then in zip(counts.updates, origin)]
+        now = activity.counts.updates
+        return [count - then for count, then in zip(now, self.origin or now)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Another process has other counts.
+        return {"origin": self.origin, "elapsed": self.elapsed()}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(vars(Clock()))
+        if saved["origin"]:
+            self.origin = [now - n for now, n in zip(self.made_at, saved.get("elapsed", (0, 0)))]
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,16 +73,114 @@ class Backlog:
 
     saved: tuple[int, ...]
     clock: Clock
-    # What was loaded, for as long as another rank may run this module first.
-    state: State | None = None
-    has_registered: bool = False
+    # The directions that are up to date without a replay.
+    caught_up: tuple[str, ...] = ()
 
     def counts(self) -> tuple[int, ...]:
         """Forward and backward updates."""
         return tuple(before + since for before, since in zip(self.saved, self.clock.elapsed()))
 
 
-def idle_updates_matter(recipe: Any) -> bool:
+def backlog_of(owner: Owner) -> Backlog | None:
+    """A module has one if it was loaded with a state that takes part in updates."""
+    return vars(owner.module).get("_fp8_backlog")
+
+
+def start_clock(owner: Owner) -> None:
+    """Called when a module that has been loaded runs, as its model then is the one that trains."""
+    if clock := vars(owner.module).get("_fp8_clock"):
+        clock.start()
+    if backlog := backlog_of(owner):
+        backlog.clock.start()
+
+
+@before_state.add
+def _hand_out_clock(load: ModuleLoad) -> None:
+    clock = activity.shared(Clock)
+    if clock.made_at != activity.counts.updates:
+        clock = activity.shared(Clock, anew=True)
+    vars(load.owner.module)["_fp8_clock"] = clock
+    # If another model is training already, its updates are not ours until ours runs too.
+    is_alone = not FP8GlobalStateManager.quantization_state.global_amax_buffer
+    if is_alone or load.owner.phase is Phase.RUNNING:
+        clock.start(confirm=True)
+
+
+@after_apply.add
+def _open_backlog(owner: Owner, state: FP8State) -> None:
+    clock, missed = owner.module._fp8_clock, state.missed_updates
+    if owner.phase is Phase.RUNNING:
+        clock.start(confirm=True)
+    vars(owner.module)["_fp8_backlog"] = None if missed is None else Backlog(missed, clock)
+
+
+@after_discard.add
+def _close_backlog(owner: Owner) -> None:
+    vars(owner.module).pop("_fp8_backlog", None)
+
+
+@before_setup.add
+def _start_at_first_pass(owner: Owner) -> None:
+    _warn_of_early_step(owner)
+    if FP8GlobalStateManager.is_fp8_enabled() or FP8GlobalStateManager.is_fp8_calibration():
+        start_clock(owner)
+
+
+@after_fit.add
+def _leave_backlog_for_registration(owner: Owner, state: FP8State) -> None:
+    backlog, metas = backlog_of(owner), owner.metas()
+    registered = registration(metas[0]) if is_updated(metas[0]) else None
+    for meta in metas:
+        meta.pop(BACKLOG_KEY, None)
+        if backlog and not registered:
+            meta[BACKLOG_KEY] = backlog
+    origin = owner.lifecycle.origin
+    if registered and backlog and any(backlog.saved) and origin:
+        if _idle_updates_matter(registered[0]) or state.has_waiting_amaxes():
+            origin.session.warn_once(
+                "missed updates",
+                "This FP8 state was saved by a module that had not run since its own resume. To"
+                " resume from it exactly, load it into a newly built model.",
+            )
+
+
+@after_snapshot.add
+def _record_backlog(owner: Owner, state: FP8State | None) -> FP8State | None:
+    backlog = backlog_of(owner)
+    if state and backlog and (owner.phase is Phase.WAITING or state.missed_updates is None):
+        return dataclasses.replace(state, missed_updates=backlog.counts())
+    return state
+
+
+@before_snapshot.add
+def _warn_of_early_step(owner: Owner) -> None:
+    """An optimizer step casts FP8 weights, which leaves an amax."""
+    held, origin = owner.lifecycle.held, owner.lifecycle.origin
+    if not (held and origin and owner.has_fp8_weights() and (backlog := backlog_of(owner))):
+        return
+    own, loaded = owner.buffers(), held.tensors
+    if backlog.counts()[0] and "scale_fwd" in own and slot_counts(own) == slot_counts(loaded):
+        if not own["amax_history_fwd"][0].cpu().equal(loaded["amax_history_fwd"][0].cpu()):
+            origin.session.warn_once(
+                "early step",
+                f"The optimizer has updated the FP8 weights of {owner.title(origin.name)}, which"
+                " had not run in FP8 since the resume and had missed scale updates, so the resume"
+                " is not exact. Run every module in FP8 in the first step, or set unused gradients"
+                " to None.",
+            )
+
+
+@on_registration.add
+def _catch_up(fp8_meta: dict[str, Any]) -> None:
+    backlog, registered = fp8_meta.pop(BACKLOG_KEY, None), registration(fp8_meta)
+    if backlog and registered:
+        buffers = buffers_in(fp8_meta)
+        for direction in slot_counts(buffers):
+            if direction not in backlog.caught_up:
+                replay(registered[0], direction, buffers, backlog)
+
+
+def _idle_updates_matter(recipe: Any) -> bool:
     """The fused update leaves a slot alone if it has no new amax. The unfused one ages it."""
     return (
         callable(recipe.amax_compute_algo)
@@ -60,25 +189,20 @@ def idle_updates_matter(recipe: Any) -> bool:
     )
 
 
-def replay(
-    manager: Any,
-    recipe: Any,
-    way: str,
-    scale: torch.Tensor,
-    history: torch.Tensor,
-    backlog: Backlog,
-) -> None:
+def replay(recipe: Any, direction: str, buffers: Tensors, backlog: Backlog) -> None:
     """Make up for one direction's updates. Starts no collective."""
-    count = backlog.counts()[way == "bwd"]
+    count = backlog.counts()[direction == "bwd"]
     if recipe.scaling_factor_compute_algo is None:
         # Once the history has stopped changing, so have the scales.
-        count = min(count, recipe.amax_history_len + 1 if idle_updates_matter(recipe) else 1)
+        count = min(count, recipe.amax_history_len + 1 if _idle_updates_matter(recipe) else 1)
     if not count:
         return
 
     # Run the real update, on global buffers that hold this module alone.
-    real_state, real_counts = manager.quantization_state, list(counts.updates)
-    alone, key = type(real_state)(), f"{MODES[way]}_replay"
+    manager = FP8GlobalStateManager
+    scale, history = (buffers[key] for key in TENSOR_KEYS[direction])
+    real_state, real_counts = manager.quantization_state, list(activity.counts.updates)
+    alone, key = type(real_state)(), f"{MODES[direction]}_replay"
     alone.autocast_arguments["replay"] = copy.copy(recipe), None
     alone.autocast_arguments["replay"][0].reduce_amax = False
     alone.global_amax_buffer[key], alone.global_amax_history_buffer[key] = [history[0]], [history]
@@ -86,7 +210,7 @@ def replay(
     manager.quantization_state = alone
     try:
         for _ in range(count):
-            manager.reduce_and_update_fp8_tensors(forward=way == "fwd")
+            manager.reduce_and_update_fp8_tensors(forward=direction == "fwd")
     finally:
         manager.quantization_state = real_state
-        counts.updates[:] = real_counts
+        activity.counts.updates[:] = real_counts

@@ -18,24 +18,33 @@ from typing import Any
 
 import torch
 
+from ...quantization import FP8GlobalStateManager
 from .. import activity
-from ..packing import copy_into
+from ..recipes import describe_recipe
+from ..slots import copy_into, slot_counts
 from ..state import (
-    META_KEYS,
-    MODES,
     TENSOR_KEYS,
     ExtraStateError,
+    FP8State,
     InexactResumeWarning,
-    State,
     Tensors,
-    describe_recipe,
-    slot_counts,
     world_size,
 )
-from .missed_updates import BACKLOG_KEY, Backlog, Clock, replay
+from .lifecycle import Phase
+from .missed_updates import BACKLOG_KEY, Backlog, backlog_of, replay
+from .owner import MODES, Owner, after_apply, after_snapshot
+from .reading import buffers_in, copy_to
+from .registration import on_registration
 
-# The scales that the updates go to. A change of recipe may give a module others.
-REGISTERED_SCALE_KEY = "registered_scale"
+
+@dataclasses.dataclass
+class _Member:
+    """A resumed module, which the roster knows by its backlog."""
+
+    state: FP8State
+    has_registered: bool = False
+    # By autocast key.
+    stand_ins: dict[str, Tensors] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -47,172 +56,159 @@ class _Place:
     positions: list[Any] | None
 
 
-@dataclasses.dataclass
 class Roster:
-    """A part of the global FP8 state, and reset with it."""
+    """The resumed modules that take part in updates, and what the ranks have agreed on."""
 
-    # The resumed modules that take part in updates, in the order of their loads.
-    members: Any = dataclasses.field(default_factory=weakref.WeakValueDictionary)
-    # The clocks of the loads that every rank is known to take part in. One rank may load a copy
-    # of the model for itself, which must not change what it reduces.
-    clocks: Any = dataclasses.field(default_factory=weakref.WeakSet)
-    # It rises when members of those loads join.
-    edition: int = 0
-    # For each autocast key: the edition that its ranks have agreed on.
-    agreed: dict[str, int | None] = dataclasses.field(default_factory=dict)
-    # The key of an open autocast, in which other ranks may be running members.
-    entered: str | None = None
-    # By the identity of the scales.
-    places: dict[int, _Place] = dataclasses.field(default_factory=dict)
-    # For each member, by autocast key.
-    stand_ins: Any = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
-    latest_load: Any = None
+    def __init__(self) -> None:
+        # In the order of their loads.
+        self.members: weakref.WeakKeyDictionary[Backlog, _Member] = weakref.WeakKeyDictionary()
+        # By the identity of the module.
+        self.backlogs: weakref.WeakValueDictionary[int, Backlog] = weakref.WeakValueDictionary()
+        # One rank may load a copy of the model for itself, which must not change what it reduces.
+        # So members count only once their clock is confirmed.
+        self.new_clocks: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._edition = 0
+        # For each autocast key: the edition that its ranks have agreed on.
+        self.agreed: dict[str, int | None] = {}
+        # The key of an open autocast, in which other ranks may be running members.
+        self.entered: str | None = None
+        # By the identity of the scales.
+        self.places: dict[int, _Place] = {}
 
-    def enrol(self, module: torch.nn.Module, backlog: Backlog, state: State) -> None:
-        """Add a module that will register when it runs."""
-        self.members.pop(id(module), None)
-        if world_size() > 1:
-            backlog.state, self.members[id(module)] = state, backlog
-            self.edition += backlog.clock in self.clocks
+    def edition(self) -> int:
+        """A number that rises when members that count have joined."""
+        for clock in list(self.new_clocks) if self.new_clocks else ():
+            if clock.is_confirmed:
+                self.new_clocks.discard(clock)
+                self._edition += any(backlog.clock is clock for backlog in self.members)
+        return self._edition
 
-    def admit(self, clock: Clock) -> None:
-        """Called when it is known that the models of a load are the ones that train."""
-        clock.start()
-        if clock not in self.clocks:
-            self.clocks.add(clock)
-            self.edition += any(member.clock is clock for member in self.members.values())
-
-    def admitted_members(self) -> list[Any]:
+    def confirmed(self) -> dict[Backlog, _Member]:
         """The members that the ranks have to agree on."""
-        return [member for member in self.members.values() if member.clock in self.clocks]
+        return {backlog: m for backlog, m in self.members.items() if backlog.clock.is_confirmed}
 
 
-def registration(manager: Any, fp8_meta: dict[str, Any]) -> tuple[Any, Any] | None:
-    """The recipe and the amax group with which a module's scales are updated."""
-    positions = fp8_meta.get(manager.get_buffer_info())
-    if not positions:
-        return None
-    return manager.quantization_state.autocast_arguments.get(positions[1].partition("_")[2])
+@after_apply.add
+def _enrol(owner: Owner, state: FP8State) -> None:
+    """Add a module that will register when it runs."""
+    backlog, held = backlog_of(owner), owner.lifecycle.held
+    if backlog is None or world_size() == 1:
+        return
+    roster = activity.shared(Roster)
+    # CUDA graph capture sets a module up, and does not register it.
+    if held or FP8GlobalStateManager.get_buffer_info() not in owner.metas()[-1]:
+        state = held or dataclasses.replace(state, tensors=copy_to("cpu", state.tensors))
+        # Its earlier backlog may live on, as the owner of a place.
+        roster.members.pop(roster.backlogs.get(id(owner.module), backlog), None)
+        roster.members[backlog], roster.backlogs[id(owner.module)] = _Member(state), backlog
+        roster.new_clocks.add(backlog.clock)
 
 
-def is_updated(manager: Any, fp8_meta: dict[str, Any]) -> bool:
-    """Whether the updates reach this module's scales, and not those that it was copied from."""
-    index, key = fp8_meta.get(manager.get_buffer_info(), (0, ""))[:2]
-    scales = manager.quantization_state.global_scale_buffer.get(key, ())
-    recipe_state = fp8_meta.get(META_KEYS["fwd"], fp8_meta.get(META_KEYS["bwd"]))
-    return index < len(scales) and scales[index] is getattr(recipe_state, "scale", None)
-
-
-def stand_in_values(manager: Any, backlog: Backlog, recipe: dict[str, Any]) -> list[Tensors]:
-    """What a waiting module's stand-ins hold, under the recipe that it was saved with."""
-    state = manager.quantization_state
-    return [
+@after_snapshot.add
+def _save_stand_in(owner: Owner, state: FP8State | None) -> FP8State | None:
+    """Other ranks may have run a waiting module meanwhile."""
+    if state is None or owner.phase is not Phase.WAITING or not (backlog := backlog_of(owner)):
+        return state
+    member = activity.shared(Roster).members.get(backlog)
+    arguments = FP8GlobalStateManager.quantization_state.autocast_arguments
+    stand_ins = [
         tensors
-        for key, tensors in state.roster.stand_ins.get(backlog, {}).items()
-        if describe_recipe(state.autocast_arguments[key][0]).items() <= recipe.items()
+        for key, tensors in (member.stand_ins.items() if member else ())
+        if describe_recipe(arguments[key][0]).items() <= state.recipe.items()
     ]
+    if len(stand_ins) != 1:
+        return dataclasses.replace(state, may_differ=True) if stand_ins else state
+    tensors = state.tensors | copy_to("cpu", stand_ins[0])
+    return owner.mark_waiting_amaxes(
+        dataclasses.replace(state, tensors=tensors, missed_updates=(0, 0))
+    )
 
 
-# FP8GlobalStateManager calls these three.
-
-
-def before_autocast(manager: Any, recipe: Any, group: Any) -> None:
-    """An autocast that uses FP8 state is being entered."""
-    if torch.compiler.is_compiling():
-        return
-    activity.begin_autocast(recipe)
-    roster = manager.quantization_state.roster
+@activity.before_autocast.add
+def _note_autocast(recipe: Any, group: Any) -> None:
+    roster = activity.shared(Roster)
     if roster.members and recipe.delayed() and torch.is_grad_enabled():
-        key = manager.get_unique_autocast_key(recipe, group)
-        if key not in roster.agreed and not all(
-            m.has_registered for m in roster.admitted_members()
-        ):
-            roster.entered = key
+        key = FP8GlobalStateManager.get_unique_autocast_key(recipe, group)
+        if key not in roster.agreed:
+            if not all(member.has_registered for member in roster.confirmed().values()):
+                roster.entered = key
 
 
-def before_update(manager: Any, forward: bool) -> None:
-    """Every registered module is about to be updated."""
-    if torch.compiler.is_compiling():
-        return
-    roster = manager.quantization_state.roster
+@activity.before_update.add
+def _agree_before_update() -> None:
+    roster = activity.shared(Roster)
     if roster.entered is not None:
         roster.agreed.setdefault(roster.entered, None)
         roster.entered = None
     for key in roster.agreed:
-        _agree(manager, key)
-    activity.counts.updates[0 if forward else 1] += 1
+        _agree(roster, key)
 
 
-def after_registration(manager: Any, fp8_meta: dict[str, Any]) -> None:
-    """A module has joined the global buffers: bring it up to date."""
-    state, positions = manager.quantization_state, fp8_meta[manager.get_buffer_info()]
-    roster, backlog = state.roster, fp8_meta.pop(BACKLOG_KEY, None)
-    key = positions[1].partition("_")[2]
-    buffers: Tensors = {}
-    for way, meta_key in META_KEYS.items():
-        if (recipe_state := fp8_meta.get(meta_key)) is not None:
-            buffers.update(zip(TENSOR_KEYS[way], (recipe_state.scale, recipe_state.amax_history)))
-            fp8_meta.setdefault(REGISTERED_SCALE_KEY, recipe_state.scale)
+@on_registration.add
+def _take_place(fp8_meta: dict[str, Any]) -> None:
+    """A module has joined the global buffers, and takes over from its stand-in."""
+    quantization, roster = FP8GlobalStateManager.quantization_state, activity.shared(Roster)
+    positions = fp8_meta[FP8GlobalStateManager.get_buffer_info()]
+    key, backlog = positions[1].partition("_")[2], fp8_meta.get(BACKLOG_KEY)
     roster.agreed.setdefault(key, None)
-    if backlog and _reduces(*state.autocast_arguments[key]):
-        roster.admit(backlog.clock)
+    if backlog and _reduces(*quantization.autocast_arguments[key]):
+        backlog.clock.start(confirm=True)
         # Amaxes that were waiting at the save have missed their reduction too.
-        if roster.agreed[key] != roster.edition and any(backlog.counts()):
-            if any(member.state["may_differ"] for member in roster.admitted_members()):
-                _agree(manager, key)
+        if roster.agreed[key] != roster.edition() and any(backlog.counts()):
+            if any(member.state.may_differ for member in roster.confirmed().values()):
+                _agree(roster, key)
 
-    stand_ins = roster.stand_ins.get(backlog, {}).get(key, {}) if backlog else {}
-    for way in slot_counts(buffers):
-        scale, history = (buffers[name] for name in TENSOR_KEYS[way])
+    member, buffers = roster.members.get(backlog) if backlog else None, buffers_in(fp8_meta)
+    stand_in = member.stand_ins.get(key, {}) if member else {}
+    for direction in slot_counts(buffers):
+        scale, history = (buffers[name] for name in TENSOR_KEYS[direction])
         roster.places[id(scale)] = _Place(backlog, positions)
-        old_scale, old_history = (stand_ins.get(name) for name in TENSOR_KEYS[way])
-        if old_history is not None and old_history.shape == history.shape:
+        old_scale, old_history = (stand_in.get(name) for name in TENSOR_KEYS[direction])
+        if backlog and old_history is not None and old_history.shape == history.shape:
             scale.copy_(old_scale)
             history.copy_(old_history)
-            scales = state.global_scale_buffer[f"{MODES[way]}_{key}"]
+            backlog.caught_up += (direction,)
+            scales = quantization.global_scale_buffer[f"{MODES[direction]}_{key}"]
             own, old = (next(n for n, s in enumerate(scales) if s is t) for t in (scale, old_scale))
             order = [own if n == old else n for n in range(len(scales)) if n != own]
-            _rearrange(state, f"{MODES[way]}_{key}", order)
+            _rearrange(roster, f"{MODES[direction]}_{key}", order)
             del roster.places[id(old_scale)]
-        elif backlog:
-            replay(manager, state.autocast_arguments[key][0], way, scale, history, backlog)
-    if backlog:
-        backlog.has_registered = True
+    if member:
+        member.has_registered = True
 
 
 def _reduces(recipe: Any, group: Any) -> bool:
     return recipe.reduce_amax and world_size() > 1 and torch.distributed.get_world_size(group) > 1
 
 
-def _agree(manager: Any, key: str) -> None:
+def _agree(roster: Roster, key: str) -> None:
     """Every rank of the group takes part once for each edition, whether it has loaded or not."""
-    state = manager.quantization_state
-    roster, (recipe, group) = state.roster, state.autocast_arguments[key]
-    if roster.agreed[key] == roster.edition:
+    if roster.agreed[key] == roster.edition():
         return
-    roster.agreed[key] = roster.edition
+    roster.agreed[key] = roster.edition()
+    quantization = FP8GlobalStateManager.quantization_state
+    recipe, group = quantization.autocast_arguments[key]
     if not _reduces(recipe, group):
         return
-    members = roster.admitted_members()
-    layout = members and zlib.crc32(repr([slot_counts(m.state) for m in members]).encode()) + 1
-    size = sum(map(len, state.global_scale_buffer.get(f"forward_{key}", ())))
-    facts = torch.tensor([layout or 0, size, not all(m.has_registered for m in members)])
+    members, scales = roster.confirmed(), quantization.global_scale_buffer
+    slots = [slot_counts(member.state.tensors) for member in members.values()]
+    layout = zlib.crc32(repr(slots).encode()) + 1 if members else 0
+    size = sum(map(len, scales.get(f"forward_{key}", ())))
+    facts = torch.tensor([layout, size, not all(m.has_registered for m in members.values())])
     facts = torch.stack([facts, -facts]).to("cuda")
-    manager.reduce_tensor_across_group_op_max(facts, group)
+    FP8GlobalStateManager.reduce_tensor_across_group_op_max(facts, group)
     (most_layout, most_size, anyone_waits), (least_layout, least_size, _) = facts.abs().tolist()
 
     if most_layout != least_layout:
         _give_up(most_size != least_size, some_did_not_load=least_layout == 0, waits=anyone_waits)
     elif members:
         if anyone_waits:
-            _add_stand_ins(manager, key, members)
-        order = {member: number for number, member in enumerate(members)}
+            _add_stand_ins(roster, key, members)
+        order: dict[Any, int] = {backlog: number for number, backlog in enumerate(members)}
         for buffer_key in (f"{mode}_{key}" for mode in MODES.values()):
-            places = [
-                roster.places.get(id(s)) for s in state.global_scale_buffer.get(buffer_key, ())
-            ]
+            places = [roster.places.get(id(scale)) for scale in scales.get(buffer_key, ())]
             numbers = [order.get(place and place.backlog, -1) for place in places]
-            _rearrange(state, buffer_key, sorted(range(len(places)), key=numbers.__getitem__))
+            _rearrange(roster, buffer_key, sorted(range(len(places)), key=numbers.__getitem__))
 
 
 def _give_up(sizes_differ: bool, some_did_not_load: bool, waits: bool) -> None:
@@ -230,49 +226,49 @@ def _give_up(sizes_differ: bool, some_did_not_load: bool, waits: bool) -> None:
         )
 
 
-def _add_stand_ins(manager: Any, key: str, members: list[Any]) -> None:
-    state = manager.quantization_state
-    roster, (recipe, group) = state.roster, state.autocast_arguments[key]
-    directions = [(member, way) for member in members for way in slot_counts(member.state)]
-    rows = [member.state[TENSOR_KEYS[way][1]][0].to("cuda") for member, way in directions]
+def _add_stand_ins(roster: Roster, key: str, members: dict[Backlog, _Member]) -> None:
+    quantization = FP8GlobalStateManager.quantization_state
+    recipe, group = quantization.autocast_arguments[key]
+    parts = [(b, d) for b, member in members.items() for d in slot_counts(member.state.tensors)]
+    rows = [members[b].state.tensors[TENSOR_KEYS[d][1]][0].to("cuda") for b, d in parts]
     waiting_amaxes = torch.cat(rows)
-    manager.reduce_tensor_across_group_op_max(waiting_amaxes, group)
+    FP8GlobalStateManager.reduce_tensor_across_group_op_max(waiting_amaxes, group)
 
     taken = {
         (place.backlog, buffer_key)
-        for buffer_key, scales in state.global_scale_buffer.items()
+        for buffer_key, scales in quantization.global_scale_buffer.items()
         for scale in scales
         if (place := roster.places.get(id(scale)))
     }
-    for (member, way), row in zip(directions, waiting_amaxes.split([len(row) for row in rows])):
-        buffer_key, (scale_key, history_key) = f"{MODES[way]}_{key}", TENSOR_KEYS[way]
-        if (member, buffer_key) in taken:
+    for (backlog, direction), row in zip(parts, waiting_amaxes.split([len(row) for row in rows])):
+        buffer_key = f"{MODES[direction]}_{key}"
+        if (backlog, buffer_key) in taken:
             continue
         with torch.inference_mode(False):
-            scale, history = row.new_empty(len(row)), row.new_empty(
-                recipe.amax_history_len, len(row)
-            )
-        tensors = {scale_key: scale, history_key: history}
-        copy_into(tensors, member.state)
-        if member.counts()[way == "bwd"]:
+            scale = row.new_empty(len(row))
+            history = row.new_empty(recipe.amax_history_len, len(row))
+        tensors = dict(zip(TENSOR_KEYS[direction], (scale, history)))
+        copy_into(tensors, members[backlog].state.tensors)
+        if backlog.counts()[direction == "bwd"]:
             history[0] = row
-        replay(manager, recipe, way, scale, history, member)
-        roster.stand_ins.setdefault(member, {}).setdefault(key, {}).update(tensors)
-        roster.places[id(scale)] = _Place(member, None)
-        for buffers, tensor in zip(_global_buffers(state), (history[0], history, scale)):
+        replay(recipe, direction, tensors, backlog)
+        members[backlog].stand_ins.setdefault(key, {}).update(tensors)
+        roster.places[id(scale)] = _Place(backlog, None)
+        for buffers, tensor in zip(_global_buffers(), (history[0], history, scale)):
             buffers.setdefault(buffer_key, []).append(tensor)
 
 
-def _global_buffers(state: Any) -> tuple[dict[str, list[torch.Tensor]], ...]:
-    return state.global_amax_buffer, state.global_amax_history_buffer, state.global_scale_buffer
+def _global_buffers() -> tuple[dict[str, list[torch.Tensor]], ...]:
+    own = FP8GlobalStateManager.quantization_state
+    return own.global_amax_buffer, own.global_amax_history_buffer, own.global_scale_buffer
 
 
-def _rearrange(state: Any, buffer_key: str, order: list[int]) -> None:
+def _rearrange(roster: Roster, buffer_key: str, order: list[int]) -> None:
     if not order:
         return
-    for buffers in _global_buffers(state):
+    for buffers in _global_buffers():
         buffers[buffer_key][:] = [buffers[buffer_key][index] for index in order]
-    for index, scale in enumerate(state.global_scale_buffer[buffer_key]):
-        place = state.roster.places.get(id(scale))
+    for index, scale in enumerate(_global_buffers()[-1][buffer_key]):
+        place = roster.places.get(id(scale))
         if place is not None and place.positions is not None:
             place.positions[place.positions.index(buffer_key) - 1] = index

@@ -8,11 +8,15 @@ from typing import Any
 
 from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
 
-from ..entries.saves import planners_that_keep_every_rank
+from ..modules.fitting import REMEDIES_FOR_RANKS
 from .load import TELoadPlanner
-from .save import TESavePlanner
+from .save import TESavePlanner, planners_that_keep_every_rank
 
 PLANNERS_ENV = "NVTE_USE_DCP_PLANNERS"
+
+REMEDIES_FOR_RANKS.insert(
+    0, f"Under DCP, call te.use_dcp_planners() or set {PLANNERS_ENV}=1, both to save and to load."
+)
 
 
 @functools.cache

@@ -15,11 +15,13 @@ from torch.distributed.checkpoint.default_planner import create_default_local_lo
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import ReadItem
 
-from ..entries.saved_state import wrap
-from ..entries.search import entry_in, leaves
-from ..entries.state_tensor import missing_state
-from ..forms.codec import decode, is_wrapped, no_state, to_tensor
-from ..state import ExtraStateError, InexactResumeWarning, check_size, damaged, world_size
+from ..entries.dict_entry import wrap
+from ..entries.making import entry_in, leaves
+from ..entries.tensor_entry import missing_entry
+from ..forms.codec import decode, is_wrapped, no_state
+from ..forms.tensor_form import to_tensor
+from ..state import ExtraStateError, InexactResumeWarning, world_size
+from ..validation import check_size, damaged
 from .ranks import RankLayout, group_key, is_fp8_state, merge, this_rank
 
 # torchtitan casts every tensor when it exports a model, and these hold a byte without loss.
@@ -29,9 +31,9 @@ _DTYPES_OF_BYTES = (torch.uint8, torch.bfloat16, torch.float16)
 class TELoadPlanner(DefaultLoadPlanner):
     """Load planner for ``torch.distributed.checkpoint`` that gives each rank its own FP8 state.
 
-    Use it for checkpoints of :class:`TESavePlanner`, for checkpoints without ``_extra_state`` keys,
-    and to load a checkpoint of any form into a model that has trained. It warns once if the resume
-    cannot be exact. A load that fails leaves the FP8 state in the state dict as it was.
+    Use it for checkpoints that hold each rank's state or no ``_extra_state`` keys, and to load a
+    checkpoint of any form into a model that has trained. It warns once if the resume cannot be
+    exact. A load that fails leaves the FP8 state in the state dict as it was.
 
     .. code-block:: python
 
@@ -175,7 +177,7 @@ class TELoadPlanner(DefaultLoadPlanner):
     def _own_state(self, key: str, values: list[Any]) -> Any:
         """Merge the groups' states, and mark the result as meant for this rank."""
         if not values:
-            return no_state() if key in self.metadata.state_dict_metadata else missing_state()
+            return no_state() if key in self.metadata.state_dict_metadata else missing_entry()
         if self._layout is None:
             return values[0]
         try:
@@ -187,8 +189,8 @@ class TELoadPlanner(DefaultLoadPlanner):
                 raise ExtraStateError(f"Cannot load {key!r}: {error}") from error
             # The module decides: it may not be one of ours.
             return values[0]
-        state = {**first, "per_rank": True}
-        return wrap(state) if is_wrapped(values[0]) else to_tensor(state)
+        state = dataclasses.replace(first, per_rank=True)
+        return wrap(state.to_dict()) if is_wrapped(values[0]) else to_tensor(state)
 
     def _deliver(self, values: dict[str, Any]) -> None:
         """DCP's own delivery turns every key on the way into a string."""

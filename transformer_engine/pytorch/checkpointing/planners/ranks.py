@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
-from ..entries.state_tensor import StateTensor
+from ..entries.making import is_bytes
+from ..entries.tensor_entry import TensorEntry
 from ..forms.codec import is_wrapped
-from ..state import TENSOR_KEYS, ExtraStateError, State, tensors_of, used_slots
+from ..slots import used_slots
+from ..state import TENSOR_KEYS, ExtraStateError, FP8State
 
 LAYOUT_VERSION = 1
 # The layout's key in `Metadata.planner_data`, and the prefix of the other groups' keys.
@@ -57,10 +59,9 @@ def is_fp8_state(key: str, value: Any) -> bool:
     """Whether an entry of a flat state dict is what a Transformer Engine module saves."""
     if key != "_extra_state" and not key.endswith("._extra_state"):
         return False
-    is_plain = type(value) is torch.Tensor  # pylint: disable=unidiomatic-typecheck
-    if is_plain or isinstance(value, StateTensor):
+    if isinstance(value, TensorEntry):
         return value.dtype == torch.uint8 and value.dim() == 1
-    return is_wrapped(value)
+    return is_bytes(value) or is_wrapped(value)
 
 
 def this_rank() -> int:
@@ -68,20 +69,21 @@ def this_rank() -> int:
     return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
 
 
-def merge(first: State, second: State) -> State:
+def merge(one: FP8State, other: FP8State) -> FP8State:
     """One state in which no value of either rank overflows: the larger amax, the smaller scale."""
-    shapes = [{key: [*t.shape] for key, t in tensors_of(s).items()} for s in (first, second)]
+    first, second = one.tensors, other.tensors
+    shapes = [{key: [*t.shape] for key, t in tensors.items()} for tensors in (first, second)]
     if shapes[0] != shapes[1]:
         raise ExtraStateError(
             f"its ranks saved states of different shapes, {shapes[0]} and {shapes[1]}, which cannot"
             " be merged. Resume on the ranks that saved it."
         )
     merged = dict(first)
-    for way, (scale_key, history_key) in TENSOR_KEYS.items():
+    for direction, (scale_key, history_key) in TENSOR_KEYS.items():
         if scale_key in first:
             scales = torch.stack([first[scale_key], second[scale_key]])
             # The initial scale of a slot that a rank never used says nothing about its values.
-            used = torch.stack([used_slots(first, way), used_slots(second, way)])
+            used = torch.stack([used_slots(first, direction), used_slots(second, direction)])
             merged[scale_key] = torch.where(used, scales, scales.flip(0)).amin(dim=0)
             merged[history_key] = torch.fmax(first[history_key], second[history_key])
-    return merged
+    return dataclasses.replace(one, tensors=merged)

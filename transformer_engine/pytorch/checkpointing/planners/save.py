@@ -16,15 +16,22 @@ from torch.distributed.checkpoint.default_planner import (
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItem
 
-from ..entries.saved_state import wrap
-from ..entries.saves import planners_that_keep_every_rank
-from ..entries.search import entry_in, link_of
-from ..forms.codec import decode, is_tensor_form, is_wrapped, to_tensor
-from ..state import ExtraStateError, State, world_size
+from ..entries.dict_entry import wrap
+from ..entries.making import entry_in
+from ..forms.codec import decode, is_wrapped
+from ..forms.tensor_form import is_tensor_form, to_tensor
+from ..modules.fitting import REMEDIES_FOR_RANKS
+from ..state import ExtraStateError, FP8State, world_size
 from .ranks import LAYOUT_KEY, Groups, RankLayout, group_key, is_fp8_state, this_rank
 from .unmarked_shards import Samples, check_copies_agree, sample_shared_weights
 
 _NO_STATE = b""
+# The classes that have been made, as the helper threads of a save cannot see its planner.
+planners_that_keep_every_rank: set[type] = set()
+
+REMEDIES_FOR_RANKS.insert(
+    0, "A script of your own can pass te.TESavePlanner() and te.TELoadPlanner() to DCP."
+)
 
 
 @dataclasses.dataclass
@@ -84,8 +91,8 @@ class TESavePlanner(DefaultSavePlanner):
         everything = self.state_dict
         states = {key: value for key, value in everything.items() if is_fp8_state(key, value)}
         for value in states.values():
-            if (link := link_of(value)) is not None:
-                link.touch(entry_in(value))
+            if (entry := entry_in(value)) is not None:
+                entry.touch()
         self.state_dict = {key: value for key, value in everything.items() if key not in states}
         try:
             plan = super().create_local_plan()
@@ -159,14 +166,16 @@ class TESavePlanner(DefaultSavePlanner):
             return super().lookup_object(index)
         value, differs = self.state_dict[key], key in self._assignment.differing
         if is_wrapped(value):
-            return wrap(_marked(value[1], differs))
+            return wrap(value[1] | _marks(value[1]["may_differ"], differs))
         value = value.as_subclass(torch.Tensor)
         state = decode(value) if is_tensor_form(value) else None
-        return value if state is None else to_tensor(_marked(state, differs))
+        if state is None:
+            return value
+        return to_tensor(dataclasses.replace(state, **_marks(state.may_differ, differs)))
 
 
-def _marked(state: State, differs: bool) -> State:
-    return {**state, "may_differ": state["may_differ"] or differs, "per_rank": not differs}
+def _marks(may_differ: bool, differs: bool) -> dict[str, Any]:
+    return {"may_differ": may_differ or differs, "per_rank": not differs}
 
 
 def _with_states(
@@ -190,7 +199,7 @@ def _with_states(
 def _digest(value: Any) -> bytes:
     data: torch.Tensor = value
     if is_wrapped(value):
-        data = to_tensor(value[1])
+        data = to_tensor(FP8State.from_dict(value[1]))
     elif value.numel() == 0:
         return _NO_STATE
     elif not is_tensor_form(value):

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..fp8_weights import is_quantized, local, sample
 from ..state import ExtraStateError, InexactResumeWarning
+from ..weights.tensors import is_quantized, local, sample
 
 # Every rank sends them to the coordinator.
 _VALUES_COMPARED = 16

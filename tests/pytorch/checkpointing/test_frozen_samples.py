@@ -1,0 +1,120 @@
+"""What stock and every release of the fork wrote still opens, whole."""
+
+import importlib
+import io
+import pickle
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import transformer_engine.pytorch as te
+from cpu_training import (
+    assert_same,
+    build,
+    dcp_load,
+    first_forward,
+    fp8_warnings,
+    live_values,
+    on_ranks,
+    train,
+)
+from frozen_samples import DATA, recorded_model
+from test_load_planner import load_and_warn
+from transformer_engine.common.recipe import DelayedScaling
+
+OPT_IN = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
+
+
+@pytest.mark.parametrize("sample", ["dcp", "full.pt", "resaved.pt", "tensor.pt", "pickle.pt"])
+def test_format_version_1_still_loads(sample):
+    folder, model = DATA / "format-1", recorded_model()
+    if sample == "dcp":
+        dcp_load(model, folder / sample)
+    else:
+        model.load_state_dict(torch.load(folder / sample, weights_only=True))
+    first_forward(model, DelayedScaling(amax_history_len=16, margin=1))
+    assert_same(live_values(model), torch.load(folder / "live.pt"))
+
+
+@pytest.mark.parametrize("sample", ["waiting.pt", "running.pt"])
+def test_a_whole_model_from_release_dcp_2_opens(sample):
+    model, values = torch.load(DATA / "format-1" / sample, weights_only=False)
+    twin = build("Linear", "ops.BasicLinear")
+    twin.load_state_dict(model.state_dict(), strict=False)
+    assert_same(live_values(twin), values)
+    first_forward(model)
+    assert_same(live_values(model), values)
+    model.load_state_dict(train(twin).state_dict(), strict=False)
+    assert_same(live_values(model), live_values(twin))
+
+
+@pytest.mark.parametrize("in_bytes_io", [False, True])
+def test_a_pickle_that_names_a_function_loads_only_with_the_opt_in(in_bytes_io, monkeypatch):
+    state, model = torch.load(DATA / "stock-2.21/delayed/full.pt"), recorded_model()
+    content = {**pickle.loads(state["1._extra_state"].numpy().tobytes()), "mine": build}
+    if in_bytes_io:
+        torch.save(content, file := io.BytesIO())
+    else:
+        file = torch.frombuffer(bytearray(pickle.dumps(content)), dtype=torch.uint8)
+    state["1._extra_state"] = file
+    monkeypatch.delenv(OPT_IN, raising=False)
+    with pytest.raises(te.ExtraStateError, match=OPT_IN):
+        model.load_state_dict(state)
+    monkeypatch.setenv(OPT_IN, "1")
+    model.load_state_dict(state)
+    assert_same(live_values(model), torch.load(DATA / "stock-2.21/delayed/live.pt"))
+
+
+def test_the_frozen_sample_of_layout_version_1():
+    folder = DATA / "format-1"
+
+    def run(rank):
+        model = dcp_load(recorded_model(), folder / "per-rank", te.TELoadPlanner())
+        first_forward(model, DelayedScaling(amax_history_len=16, margin=1))
+        return live_values(model)
+
+    assert_same(on_ranks(2, run), torch.load(folder / "per-rank-live.pt"))
+
+
+def test_a_torch_save_file_from_stock():
+    folder, model = DATA / "stock-2.21/delayed", recorded_model()
+    model.load_state_dict(torch.load(folder / "full.pt"))
+    assert_same(live_values(model), torch.load(folder / "live.pt"))
+
+
+def test_the_default_planner_loads_a_checkpoint_from_stock():
+    folder, model = DATA / "stock-2.21/delayed", recorded_model()
+    with fp8_warnings() as warned:
+        dcp_load(model, folder / "dcp")
+        first_forward(model, DelayedScaling(amax_history_len=16, margin=1))
+    assert_same(live_values(model), torch.load(folder / "live.pt"))
+    assert warned == []
+
+
+def test_our_planner_loads_a_checkpoint_from_stock():
+    folder = DATA / "stock-2.21/delayed"
+    values, warned = load_and_warn(recorded_model(), folder / "dcp", te.TELoadPlanner())
+    assert_same(values, torch.load(folder / "live.pt"))
+    assert warned == []
+
+
+@pytest.mark.parametrize("planner", [dcp.DefaultLoadPlanner, te.TELoadPlanner])
+def test_a_real_stateless_checkpoint_from_stock(planner):
+    folder, model = DATA / "stock-2.21/current", recorded_model()
+    assert load_and_warn(model, folder / "dcp", planner()) == ({}, [])
+    assert torch.equal(model[0].weight, torch.load(folder / "full.pt")["0.weight"])
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "state.ExtraStateError",
+        "formats.extra_state_format",
+        "load_planner.TELoadPlanner",
+        "save_planner.TESavePlanner",
+    ],
+)
+def test_the_import_paths_of_release_dcp_2(path):
+    module, name = path.split(".")
+    module = importlib.import_module(f"transformer_engine.pytorch.checkpointing.{module}")
+    assert getattr(module, name) is getattr(te, name)

@@ -1,0 +1,110 @@
+"""TELoadPlanner, on real DCP."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import transformer_engine.pytorch as te
+from cpu_training import (
+    assert_same,
+    build,
+    dcp_load,
+    first_forward,
+    fp8_warnings,
+    live_values,
+    train,
+)
+
+
+def load_and_warn(model, folder, planner):
+    with fp8_warnings() as warned:
+        dcp_load(model, folder, planner)
+    return live_values(model), warned
+
+
+def save(model, folder, planner=None):
+    dcp.save({"model": model.state_dict()}, checkpoint_id=folder, planner=planner)
+
+
+@pytest.mark.parametrize("form", ["dict", "tensor", "pickle"])
+@pytest.mark.parametrize("offered", ["dict", "tensor", "fresh"])
+def test_any_form_under_any_nesting(form, offered, tmp_path):
+    class Wrapper:
+        def __init__(self, model):
+            self.model = model
+
+        def state_dict(self):
+            return {"parts": [{"a": self.model.state_dict()}], "step": 3}
+
+        def load_state_dict(self, state):
+            self.model.load_state_dict(state["parts"][0]["a"])
+
+    source = train(build())
+    expected = live_values(source)
+    with te.extra_state_format(form):
+        dcp.save({"app": Wrapper(source)}, checkpoint_id=tmp_path)
+    target = build() if offered == "fresh" else train(build(), seeds=[8])
+    with te.extra_state_format("dict" if offered == "fresh" else offered):
+        dcp.load({"app": Wrapper(target)}, checkpoint_id=tmp_path, planner=te.TELoadPlanner())
+    assert_same(live_values(target), expected)
+
+
+def test_weights_of_plain_linears_warn_once_if_they_need_state(tmp_path):
+    source = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 16))
+    save(source, tmp_path)
+    target = build("Linear", "Linear")
+    assert load_and_warn(target, tmp_path, te.TELoadPlanner()) == ({}, [])
+    assert torch.equal(target[1].weight, source[1].weight)
+    with fp8_warnings() as warned:
+        train(target)
+    assert len(warned) == 1 and "Linear '0' were loaded without FP8 state" in warned[0]
+
+
+@pytest.mark.parametrize("stripped", [False, True])
+def test_a_model_keeps_its_state_if_the_checkpoint_has_none(stripped, tmp_path):
+    state = {k: v for k, v in build().state_dict().items() if not (stripped and "_extra" in k)}
+    dcp.save({"model": state}, checkpoint_id=tmp_path)
+    model = train(build())
+    before = live_values(model)
+    with fp8_warnings() as warned:
+        first_forward(dcp_load(model, tmp_path, te.TELoadPlanner()))
+    assert_same(live_values(model), before)
+    assert len(warned) == 1 and "not an exact resume" in warned[0]
+
+
+@pytest.mark.parametrize("form", ["dict", "tensor"])
+def test_a_read_that_fails_leaves_the_states_as_they_were(form, tmp_path):
+    save(train(build()), tmp_path)
+    (data,) = tmp_path.glob("*.distcp")
+    data.write_bytes(data.read_bytes()[:-2000])
+    model = train(build(), seeds=[7])
+    expected = live_values(model)
+    with te.extra_state_format(form):
+        state = {"model": model.state_dict()}
+    with pytest.raises(dcp.CheckpointException):
+        dcp.load(state, checkpoint_id=tmp_path, planner=te.TELoadPlanner())
+    twin = build()
+    twin.load_state_dict(state["model"])
+    assert_same(live_values(twin), expected)
+
+
+def test_a_missing_weight_is_still_an_error_unless_allowed(tmp_path):
+    save(train(build("Linear")), tmp_path)
+    with pytest.raises(dcp.CheckpointException, match="Missing key.*1.weight"):
+        dcp_load(build("Linear", "Linear"), tmp_path, te.TELoadPlanner())
+    planner = te.TELoadPlanner(allow_partial_load=True)
+    values, _ = load_and_warn(build("Linear", "Linear"), tmp_path, planner)
+    assert "0.scale_fwd" in values
+
+
+def test_a_tensor_that_is_no_state_is_refused(tmp_path):
+    state = {**build("Linear").state_dict(), "0._extra_state": torch.ones(3)}
+    dcp.save({"model": state}, checkpoint_id=tmp_path)
+    with pytest.raises(dcp.CheckpointException, match="'model.0._extra_state'.*torch.uint8"):
+        dcp_load(build("Linear"), tmp_path, te.TELoadPlanner())
+
+
+def test_another_librarys_bytes_must_be_in_the_checkpoint(tmp_path):
+    dcp.save({"weight": torch.ones(2)}, checkpoint_id=tmp_path)
+    state = {"a._extra_state": torch.zeros(3, dtype=torch.uint8)}
+    with pytest.raises(dcp.CheckpointException, match="Missing key.*a._extra_state"):
+        dcp.load(state, checkpoint_id=tmp_path, planner=te.TELoadPlanner())

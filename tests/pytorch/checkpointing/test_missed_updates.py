@@ -1,0 +1,113 @@
+"""A module that runs late after a resume catches up on the updates that it has missed."""
+
+import copy
+import pickle
+import random
+
+import pytest
+import torch
+import transformer_engine.pytorch as te
+from cpu_training import (
+    MODULES,
+    RECIPE,
+    assert_same,
+    build,
+    live_values,
+    new_process,
+    step,
+    train,
+)
+from test_resume import RECIPES
+from transformer_engine.common.recipe import Float8CurrentScaling
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_schedule_resumes_from_any_number_of_stops(seed):
+    rng = random.Random(seed)
+    recipe, autocast_each = rng.choice([*RECIPES.values()]), rng.random() < 0.5
+    names = [str(index) for index in range(len(MODULES))]
+    schedule = [(rng.sample(names, rng.randrange(5)), rng.random() < 0.8) for _ in range(6)]
+
+    def run(stops):
+        new_process()
+        model = build()
+        for number, (skip, grad) in enumerate([*schedule, ((), True)]):
+            if number in stops:
+                state = model.state_dict()
+                new_process()
+                model = build()
+                model.load_state_dict(state)
+            with torch.set_grad_enabled(grad):
+                step(model, recipe, number, skip, autocast_each)
+        return live_values(model)
+
+    assert_same(run(stops=rng.sample(range(7), 4)), run(stops=[]))
+
+
+def test_rollback_warns_of_updates_that_it_cannot_replay():
+    state = train(build("Linear", "Linear")).state_dict()
+    new_process()
+    model = build("Linear", "Linear")
+    model.load_state_dict(state)
+    state = train(model, skip=["1"]).state_dict()
+    with pytest.warns(UserWarning, match="had not run since its own resume"):
+        train(model).load_state_dict(state)
+
+
+def test_a_long_idle_time_is_caught_up_at_once():
+    model = train(build("Linear", "Linear"))
+    state = model.state_dict()
+    expected = live_values(train(train(model, seeds=range(9), skip=["1"]), seeds=[9]))
+    state["1._extra_state"][1]["missed_updates"] = (10**15, 10**15)
+    new_process()
+    resumed = build("Linear", "Linear")
+    resumed.load_state_dict(state)
+    assert_same(live_values(train(resumed, seeds=[9]))["1.scale_bwd"], expected["1.scale_bwd"])
+
+
+def test_another_models_updates_are_not_replayed():
+    model = train(build())
+    twin = build()
+    twin.load_state_dict(model.state_dict())
+    expected = live_values(train(model, seeds=[3, 4]))
+    assert_same(live_values(train(twin, seeds=[3, 4])), expected)
+
+
+@pytest.mark.parametrize(
+    "student_recipe", [RECIPE, Float8CurrentScaling()], ids=["delayed", "current"]
+)
+@pytest.mark.parametrize("before", ["nothing", "another module", "the student"])
+@pytest.mark.parametrize("teacher_first", [False, True])
+def test_a_frozen_teacher_beside_a_student(teacher_first, before, student_recipe):
+    def distil(student, teacher, seeds):
+        for seed in seeds:
+            step(student, student_recipe, seed)
+            with torch.no_grad():
+                step(teacher, seed=50 + seed)
+        return live_values(torch.nn.ModuleList([student, teacher]))
+
+    models = [build(), build()]
+    distil(*models, range(3))
+    states, expected = copy.deepcopy([m.state_dict() for m in models]), distil(*models, [3, 4])
+    new_process()
+    models = [build(), build()]
+    if before != "nothing":
+        train(build("Linear") if before == "another module" else models[0], student_recipe)
+    if before == "the student" and not student_recipe.delayed():
+        train(build("Linear"))
+    for model, state in list(zip(models, states))[:: -1 if teacher_first else 1]:
+        model.load_state_dict(state)
+    assert_same(distil(*models, [3, 4]), expected)
+
+
+def test_a_pickled_module_misses_no_update_while_it_lies_in_its_file():
+    def linear():
+        return te.Linear(16, 16, device="cpu", init_method=torch.nn.init.normal_, bias=False)
+
+    state = train(torch.nn.Sequential(linear(), linear())).state_dict()
+    new_process()
+    model = torch.nn.Sequential(linear(), linear())
+    model.load_state_dict(state)
+    pickled = pickle.dumps(train(model, seeds=[3], skip=["1"])[1])
+    train(model, skip=["1"])
+    assert pickle.loads(pickled).get_extra_state()["missed_updates"] == (1, 1)

@@ -1,0 +1,56 @@
+"""The forms and the kinds of save that the tests of state dicts go through."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import transformer_engine.pytorch as te
+from cpu_training import (
+    build,
+    dcp_load,
+    first_forward,
+    fp8_warnings,
+    live_values,
+    new_process,
+)
+from torch.distributed.checkpoint import staging
+
+FORMS = ["dict", "tensor", "pickle"]
+
+
+every_form = pytest.mark.parametrize("form", FORMS)
+
+
+def newer_dcp(module, name):
+    if not hasattr(module, name):
+        pytest.skip(f"torch {torch.__version__} has no {name}")
+    return getattr(module, name)
+
+
+def on_its_own_thread(state, folder):
+    options = newer_dcp(staging, "StagingOptions")(False, False, True, False)
+    stager = staging.DefaultStager(options)
+    dcp.async_save(state, checkpoint_id=folder, async_stager=stager).upload_completion.result()
+
+
+SAVES = {
+    "sync": lambda state, folder: dcp.save(state, checkpoint_id=folder),
+    "async": lambda state, folder: dcp.async_save(state, checkpoint_id=folder).result(),
+    "staged by the writer": (
+        lambda state, folder: dcp.async_save(
+            state, storage_writer=dcp.FileSystemWriter(folder)
+        ).result()
+    ),
+}
+
+
+def state_of(model, form):
+    with te.extra_state_format(form):
+        return model.state_dict()
+
+
+def resumed_values(folder):
+    new_process()
+    with fp8_warnings() as warned:
+        first_forward(model := dcp_load(build(), folder))
+    assert warned == []
+    return live_values(model)

@@ -1,0 +1,1 @@
+"""Make the FP8 state in a state dict follow the weights beside it."""
