@@ -10,6 +10,7 @@ _ATTENTION = f"{_PYTORCH}/attention/dot_product_attention/dot_product_attention.
 # Of the places that several edits use.
 HASHES = {
     "import": ("d8cfe3e818b1",),
+    "policy": ("ea2ace1d152f",),
     "get_extra_state": ("71ba287c5c12",),
     "set_extra_state": ("a295480a40a5",),
     "_load_from_state_dict": ("a257e5a62d51",),
@@ -26,7 +27,28 @@ EDITS = [
             from ..checkpointing.modules.lifecycle import Lifecycle
             from ..checkpointing.modules.module_owner import ModuleOwner, begin_pass
         """,
-        hashes=("d8cfe3e818b1",),
+        hashes=HASHES["import"],
+    ),
+    Edit(
+        why="import the packing of buffers",
+        commit="packing",
+        file=BASE,
+        mentions="quantization",
+        action="before",
+        text="from ..checkpointing.modules.packed_buffers import offer_packed_buffers",
+        hashes=HASHES["import"],
+    ),
+    Edit(
+        why="keep a module's buffers in one storage",
+        commit="packing",
+        file=BASE,
+        scope="TransformerEngineBaseModule.init_fp8_meta_tensors",
+        action="prepend",
+        text="""
+            if not self.fp8_meta_tensors_initialized and not torch.compiler.is_compiling():
+                offer_packed_buffers(self.fp8_meta, recipe)
+        """,
+        hashes=("51a79f28bf7f",),
     ),
     Edit(
         why="no pickle policy here",
@@ -34,7 +56,7 @@ EDITS = [
         file=BASE,
         mentions="_extra_state",
         action="replace",
-        hashes=("ea2ace1d152f",),
+        hashes=HASHES["policy"],
     ),
     Edit(
         why="no pickle here",

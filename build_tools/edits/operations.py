@@ -9,6 +9,7 @@ OP = f"{_OPS}/op.py"
 # Of the places that several edits use.
 HASHES = {
     "import": ("badd1602bc82",),
+    "policy": ("d268a87cd4f8",),
     "get_extra_state": ("76d803ced22f",),
     "set_extra_state": ("7be52010b1e6",),
     "_load_from_state_dict": ("63d7ba92ee6e",),
@@ -25,7 +26,7 @@ EDITS = [
             from ..checkpointing.modules.lifecycle import Lifecycle
             from ..checkpointing.modules.operation_owner import OperationOwner
         """,
-        hashes=("badd1602bc82",),
+        hashes=HASHES["import"],
     ),
     Edit(
         why="no pickle policy in operations",
@@ -33,7 +34,7 @@ EDITS = [
         file=OP,
         mentions="_extra_state",
         action="replace",
-        hashes=("d268a87cd4f8",),
+        hashes=HASHES["policy"],
     ),
     Edit(
         why="no pickle in operations",
@@ -50,7 +51,7 @@ EDITS = [
         mentions="autocast",
         action="replace",
         text="from ..quantization import FP8GlobalStateManager, QuantizerRole, RecipeState",
-        hashes=("badd1602bc82",),
+        hashes=HASHES["import"],
     ),
     Edit(
         why="give an operation's state its phases",

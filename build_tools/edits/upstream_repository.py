@@ -2,21 +2,32 @@
 
 from ..editing import Edit
 
-_FSDP2_TESTS = "tests/pytorch/distributed/fsdp2_tests/run_fsdp2_fused_adam.py"
+FSDP2_TESTS = "tests/pytorch/distributed/fsdp2_tests/run_fsdp2_fused_adam.py"
 _PYTEST = "python3 -m pytest --tb=auto --junitxml=$XML_LOG_DIR/pytest_{0}.xml"
 _RUN = _PYTEST + ' $TE_PATH/tests/pytorch/{1} || test_fail "{1}"'
 
-CORE_EDITS = [
+EDITS = [
     Edit(
         why="run the checkpoint tests",
+        commit="native-dict",
         file="qa/L0_pytorch_unittest/test.sh",
         mentions="pytest_test_checkpoint.xml",
         action="after",
-        text="\n".join(_RUN.format(name, name) for name in ("checkpointing", "checkpointing_gpu")),
+        text=_RUN.format("checkpointing", "checkpointing"),
+        hashes=None,
+    ),
+    Edit(
+        why="run the checkpoint tests that need a GPU",
+        commit="frameworks",
+        file="qa/L0_pytorch_unittest/test.sh",
+        mentions="pytest_test_checkpoint.xml",
+        action="after",
+        text=_RUN.format("checkpointing_gpu", "checkpointing_gpu"),
         hashes=None,
     ),
     Edit(
         why="run the resume tests",
+        commit="native-dict",
         file="qa/L1_pytorch_distributed_unittest/test.sh",
         mentions="pytest_test_torch_fsdp2.xml",
         action="after",
@@ -25,6 +36,7 @@ CORE_EDITS = [
     ),
     Edit(
         why="list the checkpointing page",
+        commit="native-dict",
         file="docs/index.rst",
         mentions="features/other_optimizations/index.rst",
         action="after",
@@ -33,18 +45,17 @@ CORE_EDITS = [
     ),
     Edit(
         why="ask for tensors in the safetensors export test",
-        file=_FSDP2_TESTS,
+        commit="forms",
+        file=FSDP2_TESTS,
         scope="test_safetensors_fp32_export",
         action="before",
         text='@te.extra_state_format("tensor")',
         hashes=("acd84dc2f25b",),
     ),
-]
-
-PLANNER_EDITS = [
     Edit(
         why="keep the FP8 state in the parity test, and compare exactly",
-        file=_FSDP2_TESTS,
+        commit="fp8-weights",
+        file=FSDP2_TESTS,
         scope="test_dcp_output_parity",
         mentions="load_state_dict",
         action="replace",

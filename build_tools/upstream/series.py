@@ -1,101 +1,139 @@
-"""The commits of the pull request: which of our files and edits each one carries."""
+"""The commits for upstream: which of our files each one adds, and which commits it needs.
 
-from dataclasses import dataclass, field
+A file lands whole, and no later commit changes it. Only the package's `__init__.py` grows, by the
+import of each new layer. Each edit to upstream's files names its commit itself.
+"""
 
-from ..editing import Edit
-from ..edits import CORE_EDITS, planners, upstream_repository
+from dataclasses import dataclass
 
-_SOURCE = "transformer_engine/pytorch/checkpointing"
-_TESTS = "tests/pytorch/checkpointing"
-_RESUME_TESTS = "tests/pytorch/distributed/dcp_resume"
+SOURCE = "transformer_engine/pytorch/checkpointing"
+_TESTS = "tests/pytorch"
 
 
 @dataclass(frozen=True)
 class Commit:
-    subject: str
-    body: str
-    # Our files and folders.
-    paths: list[str]
-    # This commit's part of upstream's page on checkpointing, in this folder.
-    docs: str
-    edits: list[Edit] = field(default_factory=list)
-    # Edits to our own files that keep this commit's work out of the commits before it.
-    until_then: list[Edit] = field(default_factory=list)
+    name: str
+    # Words: commits; modules of the package; modules in tests/pytorch/checkpointing.
+    needs: str
+    source: str
+    tests: str
+    # In tests/pytorch.
+    gpu_tests: str = ""
+
+    def source_files(self) -> list[str]:
+        return [f"{SOURCE}/{name}.py" for name in self.source.split()]
+
+    def test_files(self) -> list[str]:
+        on_cpu = [f"checkpointing/{name}" for name in self.tests.split()]
+        return [f"{_TESTS}/{name}.py" for name in [*on_cpu, *self.gpu_tests.split()]]
 
 
-def _in(folder: str, names: str) -> list[str]:
-    return [f"{folder}/{name}" for name in names.split()]
-
-
-def _withheld(file: str, mentions: str, scope: str = "", text: str = "") -> Edit:
-    return Edit("comes in a later commit", file, "replace", text, scope, mentions, hashes=None)
+def _in_dcp_resume(names: str) -> str:
+    return " ".join(f"distributed/dcp_resume/{name}" for name in names.split())
 
 
 SERIES = [
     Commit(
-        subject="[PyTorch] Resume FP8 training exactly from a DCP checkpoint",
-        body="""\
-DCP loads tensors in place, so it could not load the pickle of varying
-length that _extra_state was. Save the state as CPU tensors and plain values
-inside a tuple, which DCP stores as one item of any size. A load registers
-nothing, and the first FP8 forward pass fits the state to the live recipe.
-
-This changes the type of _extra_state under delayed scaling.
-extra_state_format gives a tensor, or the old pickle, where one is needed.
-
-Fixes #1860""",
-        paths=[
-            *_in(_SOURCE, "__init__.py fitting.py formats.py graphs.py legacy.py lifecycle.py"),
-            *_in(_SOURCE, "incoming.py load.py missed_updates.py module_state.py op_state.py"),
-            *_in(_SOURCE, "host_memory.py packing.py staging.py state.py"),
-            *_in(_TESTS, "conftest.py cpu_training.py without_gpu.py data/generate.py"),
-            *_in(_TESTS, "test_bad_state.py test_formats.py test_resume.py test_staging.py"),
-            *_in(f"{_TESTS}/data/format-1", "dcp full.pt live.pt resaved.pt tensor.pt"),
-            *_in(f"{_TESTS}/data/stock-2.21/delayed", "full.pt live.pt"),
-            "tests/pytorch/checkpointing_gpu/test_on_gpu.py",
-            _RESUME_TESTS,
-        ],
-        docs="core.rst",
-        edits=[*CORE_EDITS, *upstream_repository.CORE_EDITS],
+        "native-dict",
+        needs="",
+        source="state recipes modules/__init__ modules/reading",
+        tests="conftest without_gpu cpu_training test_dict_form",
+        gpu_tests=_in_dcp_resume("gpu_job test_round_trip"),
     ),
     Commit(
-        subject="[PyTorch] Load old FP8 state without running its pickle",
-        body="""\
-Checkpoints from 1.x and 2.x needed NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE.
-Read their pickles as data instead, admitting only the globals that real
-state uses. Any other global still needs the opt-in, and is named.""",
-        paths=[f"{_SOURCE}/pickle_reader.py", f"{_TESTS}/test_old_releases.py"],
-        docs="old_checkpoints.rst",
-        until_then=[
-            _withheld(f"{_SOURCE}/legacy.py", "pickle_reader"),
-            _withheld(f"{_SOURCE}/legacy.py", "read_pickle", "_unpickle"),
-            _withheld(
-                f"{_TESTS}/conftest.py", "OPT_IN", "cpu_modules", 'monkeypatch.setenv(OPT_IN, "1")'
-            ),
-        ],
+        "checks",
+        needs="native-dict",
+        source="validation slots hooks activity modules/session modules/fitting",
+        tests="test_checks",
+    ),
+    Commit("packing", "checks", "packing modules/packed_buffers", "test_packing"),
+    Commit(
+        "phases", "packing", "modules/lifecycle modules/owner modules/module_owner", "test_phases"
+    ),
+    Commit("graphs", "phases", "modules/graphs", "test_graphs"),
+    Commit(
+        "operations",
+        needs="phases",
+        source="modules/operation_owner save_warning weights/__init__ weights/tensors",
+        tests="test_resume",
     ),
     Commit(
-        subject="[PyTorch] Add DCP planners for per-rank and old FP8 state",
-        body="""\
-DCP keeps one rank's copy of FP8 state, which differs between ranks with
-FP8 weights, without amax reduction and after a pass under no_grad.
-TESavePlanner keeps each distinct copy. TELoadPlanner reads those, and DCP
-checkpoints whose _extra_state is a pickle or is missing.
-
-test_dcp_output_parity now keeps the state, and compares exactly.""",
-        paths=[
-            *_in(_SOURCE, "load_planner.py rank_layout.py save_planner.py weight_shards.py"),
-            *_in(_TESTS, "test_planners.py data/format-1 data/stock-2.21"),
-        ],
-        docs="planners.rst",
-        edits=[*planners.EDITS, *upstream_repository.PLANNER_EDITS],
-        until_then=[
-            _withheld(
-                f"{_SOURCE}/load.py",
-                "_PER_RANK_ADVICE",
-                text='_PER_RANK_ADVICE = "Save the state of each rank under a key of its own."',
-            ),
-            _withheld(f"{_RESUME_TESTS}/resume_cases.py", "_case"),
-        ],
+        "old-pickles",
+        needs="operations",
+        source="forms/__init__ forms/pickle_reader forms/old_pickles",
+        tests="test_old_releases",
+    ),
+    Commit("old-states", "old-pickles", "modules/old_states", "test_old_states"),
+    Commit(
+        "forms",
+        needs="old-states",
+        source=(
+            "forms/tensor_form forms/pickle_form forms/codec forms/switch callers modules/saving"
+        ),
+        tests="test_formats",
+    ),
+    Commit("state-first", "forms", "modules/loading", "test_state_first"),
+    Commit(
+        "registration",
+        needs="operations",
+        source="modules/registration modules/stopped_scales",
+        tests="test_registration",
+    ),
+    Commit(
+        "missed-updates",
+        "state-first registration",
+        "modules/missed_updates",
+        "test_missed_updates",
+    ),
+    Commit("roster", "missed-updates", "modules/roster", "test_roster"),
+    Commit("lacking", "missed-updates", "modules/visits modules/lacking", "test_lacking"),
+    Commit(
+        "entries",
+        needs="state-first",
+        source="entries/__init__ entries/dict_entry entries/tensor_entry entries/making",
+        tests="ways_to_save test_entries",
+    ),
+    Commit(
+        "load-planner",
+        needs="entries lacking",
+        source="planners/__init__ planners/ranks planners/load",
+        tests="test_load_planner",
+    ),
+    Commit(
+        "save-planner",
+        "load-planner",
+        "planners/unmarked_shards planners/save",
+        "test_save_planner",
+    ),
+    Commit(
+        "loads-in-place",
+        needs="entries lacking",
+        source="in_place/__init__ in_place/transfers in_place/link in_place/search in_place/loads",
+        tests="test_loads_in_place",
+    ),
+    Commit("cached-saves", "loads-in-place save-planner", "in_place/saves", "test_cached_saves"),
+    Commit("default-planners", "cached-saves", "planners/defaults", "test_default_planners"),
+    Commit(
+        "weight-warnings",
+        needs="loads-in-place",
+        source="weights/transposes weights/dequantizing",
+        tests="test_weight_warnings",
+    ),
+    Commit(
+        "fp8-weights",
+        needs="weight-warnings cached-saves roster graphs",
+        source="weights/pieces weights/recasting",
+        tests="test_fp8_weights",
+        gpu_tests=_in_dcp_resume(
+            "resume_cases resume_training run_resume test_dcp_resume scenarios test_scenarios"
+            " random_runs test_random_runs"
+        ),
+    ),
+    Commit(
+        "frameworks",
+        needs="fp8-weights default-planners",
+        source="frameworks",
+        tests="test_callers test_layers",
+        gpu_tests="checkpointing_gpu/test_on_gpu",
     ),
 ]

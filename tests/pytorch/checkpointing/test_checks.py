@@ -55,10 +55,11 @@ BAD_STATES = {
 @pytest.mark.parametrize("trained", [False, True])
 @pytest.mark.parametrize("spoil, cause", BAD_STATES.values(), ids=BAD_STATES)
 def test_bad_state_changes_no_scale(spoil, cause, trained):
+    state = spoil(good_state())
     module = train(MODULES["Linear"]()) if trained else MODULES["Linear"]()
     before = live_values(module)
     with pytest.raises(te.ExtraStateError, match=cause):
-        module.set_extra_state(spoil(good_state()))
+        module.set_extra_state(state)
     torch.testing.assert_close(live_values(module), before, rtol=0, atol=0)
 
 

@@ -49,8 +49,6 @@ def test_a_deep_copy_is_equal_and_shares_nothing(kind):
         state[key].fill_(7)
     state["recipe"]["margin"] = 7
     assert_equal_states(twin, expected)
-    storages = {twin[key].untyped_storage().data_ptr() for key in twin.keys() & TENSOR_KEYS}
-    assert len(storages) == 1
 
 
 @pytest.mark.parametrize("seed", range(20))

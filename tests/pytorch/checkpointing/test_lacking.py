@@ -110,6 +110,14 @@ def test_are_fine_if_the_state_is_loaded_apart(state_first):
     assert warned == []
 
 
+def test_warn_for_other_weights_on_top_of_a_whole_checkpoint():
+    saved, model = train(build()).state_dict(), build()
+    model.load_state_dict(saved)
+    without_keys(model, build().state_dict(), None)
+    with pytest.warns(te.InexactResumeWarning, match="without FP8 state"):
+        train(model)
+
+
 def test_are_fine_for_a_module_that_had_not_run():
     saved, model = train(build(), skip=["1"]).state_dict(), build()
     with fp8_warnings() as warned:

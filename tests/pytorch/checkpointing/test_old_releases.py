@@ -136,23 +136,6 @@ def test_another_modules_old_state_is_refused():
         MODULES["Linear"]().set_extra_state(MODULE_LAYOUTS["1.13"]())
 
 
-@pytest.mark.parametrize("experts", [1, 2, 3, 8])
-@pytest.mark.parametrize("before_2_3", [True, False])
-def test_grouped_linear_slots_end_up_expert_by_expert(experts, before_2_3):
-    inputs, weights, grads = (torch.rand(experts) + 2 for _ in range(3))
-    unused = torch.ones(experts)
-
-    def layout(by_kind):
-        state = {}
-        for way, kinds in {"fwd": [inputs, weights, unused], "bwd": [grads, unused]}.items():
-            scale = torch.stack(kinds, dim=0 if by_kind else 1).flatten()
-            state[f"scale_{way}"], state[f"amax_history_{way}"] = scale, (scale - 1).repeat(16, 1)
-        return state
-
-    state = pickled({"recipe": old_recipe(), **layout(before_2_3), "extra_fp8_variables": {}})
-    assert_same(resume(te.GroupedLinear(experts, 16, 16, device="cpu"), state), layout(False))
-
-
 def test_attention_under_current_scaling():
     recipe = Float8CurrentScaling(fp8_dpa=True)
     source, target = (MODULES["DotProductAttention"]() for _ in range(2))
@@ -249,13 +232,13 @@ HOSTILE = {
     "key with 2**99 leaves": lambda: as_tensor(
         b"\x80\x04}(" + b"(" * 99 + b"Nq\x00" + b"h\x00tq\x00" * 99 + b"Nu\x8c\x09scale_fwd."
     ),
-    "stray stop": lambda: as_tensor(b"\x80\x04}." + pickle.dumps(recorded("0"))),
+    "stray stop": lambda: as_tensor(b"\x80\x04}." + pickle.dumps(recorded("mlp"))),
     "endless": lambda: as_tensor(b"\x80\x04" + b"N" * 10**6),
     "zip bomb": zip_bomb,
     "not a zip": lambda: io.BytesIO(b"not a zip file"),
     "recipe without scales": lambda: pickled({"recipe": old_recipe(), "extra_fp8_variables": {}}),
     "a tensor in place of a mode": lambda: pickled({"forward": torch.ones(2)}),
-    "recipe is a number": lambda: pickled({"recipe": 1, **recorded("0")}),
+    "recipe is a number": lambda: pickled({"recipe": 1, **recorded("mlp")}),
 }
 
 

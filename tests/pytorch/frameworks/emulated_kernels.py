@@ -66,8 +66,8 @@ def _grouped_linear(x, splits, arguments, *_):
     return torch.cat([Gemm.apply(*expert, None, None) for expert in experts]), []
 
 
-def _layer_norm(self, x):
-    return torch.nn.functional.layer_norm(x, self.weight.shape, self.weight, self.bias)
+def _bias(self, x):
+    return x + self.bias
 
 
 def _prepare_forward(self, x, *args, real=TransformerEngineBaseModule.prepare_forward, **kwargs):
@@ -83,7 +83,7 @@ def emulated_kernels():
         mock.patch.dict("os.environ", NVTE_UNFUSED_FP8_UPDATE="1"),
         mock.patch.object(linear, "_linear_eager", _linear),
         mock.patch.object(grouped_linear, "_grouped_linear_eager", _grouped_linear),
-        mock.patch.object(te.LayerNorm, "forward", _layer_norm),
+        mock.patch.object(te.ops.Bias, "forward", _bias),
         mock.patch.object(TransformerEngineBaseModule, "prepare_forward", _prepare_forward),
     ):
         yield

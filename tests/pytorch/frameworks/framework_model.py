@@ -38,17 +38,20 @@ class Run:
 class Block(torch.nn.Module):
     def __init__(self, device):
         super().__init__()
-        self.norm = te.LayerNorm(HIDDEN, device=device, dtype=torch.bfloat16)
+        # A norm's kernel would be compiled in each process anew.
+        self.shift = te.ops.Bias(HIDDEN, device=device, dtype=torch.bfloat16)
         self.up = te.Linear(HIDDEN, 2 * HIDDEN, device=device, params_dtype=torch.bfloat16)
         self.down = te.Linear(2 * HIDDEN, HIDDEN, device=device, params_dtype=torch.bfloat16)
 
     def forward(self, x):
         # The input joins the normalised one, so that the batch's size shows in every amax.
-        return x + self.down(self.up(x + self.norm(x)).relu())
+        return x + self.down(
+            self.up(x + self.shift(torch.nn.functional.layer_norm(x, (HIDDEN,)))).relu()
+        )
 
 
 class Model(torch.nn.Module):
-    """As in a real model, some modules have no FP8 state: the norms, and the head in BF16."""
+    """As in a real model, some modules have no FP8 state: the biases, and the head in BF16."""
 
     def __init__(self, device, control):
         super().__init__()

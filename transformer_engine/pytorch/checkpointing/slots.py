@@ -4,6 +4,9 @@ import torch
 
 from .state import TENSOR_KEYS, Tensors
 
+# What `RecipeState` calls each direction.
+MODES = {"fwd": "forward", "bwd": "backward"}
+
 
 def slot_counts(tensors: Tensors) -> dict[str, int]:
     """The number of slots in each direction."""

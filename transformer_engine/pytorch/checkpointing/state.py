@@ -60,7 +60,7 @@ class FP8State:
     def has_waiting_amaxes(self, ignored_slots: Container[int] = ()) -> bool:
         """Whether row 0 of a history holds amaxes that have not been reduced across ranks yet."""
         for direction, (_, key) in TENSOR_KEYS.items():
-            row = self.tensors[key][0].tolist() if key in self.tensors else ()
+            row = self.tensors[key].cpu().numpy()[0].tolist() if key in self.tensors else ()
             ignored = ignored_slots if direction == "fwd" else ()
             if any(row) and any(amax for slot, amax in enumerate(row) if slot not in ignored):
                 return True

@@ -49,6 +49,7 @@ def scenario(ranks, **choices):
         for values in itertools.product(*choices.values()):
             name = "-".join([function.__name__, *map(str, values)])
             SCENARIOS[name] = ranks, functools.partial(function, **dict(zip(choices, values)))
+        return function
 
     return register
 
@@ -170,10 +171,7 @@ def weights_reshard(folder, kind, rows, planner):
                 assert kind != "delayed" and before != after and not loaded.equal(saved)
                 torch.testing.assert_close(loaded, saved, rtol=1 / 15, atol=1e-4)
             else:
-                # DCP hands a part of a block-scaled tensor over dequantized, and a smaller scale
-                # may flush the very smallest values.
-                is_recast = kind == "block" and before != after
-                torch.testing.assert_close(loaded, saved, rtol=0, atol=1e-4 * is_recast)
+                assert_same(loaded, saved)
 
 
 @scenario(2, recipe=RECIPES, planner=PLANNERS)
@@ -204,7 +202,8 @@ def weights_that_the_writer_has_staged(folder, layer, planner, applies):
 @scenario(1, recipe=["delayed", "current"])
 def a_stager_that_loses_the_scale_warns(folder, recipe):
     model = build(0, fp8_weights=recipe, reshard=True)
-    train(model, range(2), adam(model), recipe)
+    optimizer = te.optimizers.FusedAdam(model.parameters(), lr=1.0, master_weights=True)
+    train(model, range(2), optimizer, recipe)
     # With no optimizer step, a delayed scale moves on from the one that the weight was cast with.
     train(model, [2], recipe=recipe)
     with warns("saved in high precision"):
@@ -227,7 +226,9 @@ def bf16_weights_into_fp8_weights(folder, recipe, sharded, planner):
     assert_same(weights_of(served), expected)
 
 
-@scenario(1, layer=["Linear", "ops"], recipe=RECIPES, applies=[True, False])
+# FSDP2 cannot gather a block-scaled weight on a single rank.
+@scenario(2, layer=["Linear"], recipe=["block"], applies=[True, False])
+@scenario(1, layer=["Linear", "ops"], recipe=["delayed", "current"], applies=[True, False])
 def the_optimizer_is_restored_second(folder, layer, recipe, applies):
     model = build(0, layer, recipe, reshard=True)
     train(model, range(3), optimizer := adam(model), recipe)

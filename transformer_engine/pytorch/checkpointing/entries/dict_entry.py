@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from ..modules.reading import copy_to
+from ..packing import copy_to_host
 from ..state import Tensors, tensors_in
 
 
@@ -39,7 +39,7 @@ class DictEntry(dict):
         self.touch()
         originals = {key: t for key, t in tensors_in(self).items() if _is_data(t)}
         if originals:
-            for key, tensor in copy_to("cpu", originals).items():
+            for key, tensor in copy_to_host(originals).items():
                 memo.setdefault(id(originals[key]), tensor)
         twin = memo[id(self)] = DictEntry()
         twin.update((key, copy.deepcopy(value, memo)) for key, value in super().items())

@@ -85,7 +85,7 @@ class _Reader:
     def __init__(self) -> None:
         self.opcodes = 0
         self.bytes_read = 0
-        self.unknown_global = ""
+        self.unknown_global, self.preamble = "", b""
         self.builders: dict[str, Callable[..., Any]] = {
             "collections.OrderedDict": lambda: {},  # pylint: disable=unnecessary-lambda
             "torch._utils._rebuild_tensor_v2": _build_tensor,
@@ -187,7 +187,14 @@ class _Reader:
         stream, storage = io.BytesIO(data), _Storage()
         # These pickles call nothing, so they cannot nest any further.
         builders, self.builders = self.builders, {}
-        for _ in range(5):
+        # The first three only name the format, so they are the same in every storage.
+        if self.preamble and data.startswith(self.preamble):
+            stream.seek(len(self.preamble))
+        else:
+            for _ in range(3):
+                self.read(stream)
+            self.preamble = data[: stream.tell()]
+        for _ in range(2):
             self.read(stream, lambda _: storage)
         self.builders = builders
         length = int.from_bytes(stream.read(8), "little")

@@ -33,11 +33,11 @@ def is_tensor_form(tensor: torch.Tensor) -> bool:
 
 def from_bytes(data: bytes) -> FP8State:
     """Decode and check a state."""
-    header, _, floats = data[len(TENSOR_MAGIC) :].partition(b"\n")
     try:
-        saved = json.loads(header[: 16 * _HEADER_BYTES])
+        end = data.index(b"\n", len(TENSOR_MAGIC), 16 * _HEADER_BYTES)
+        saved = json.loads(data[len(TENSOR_MAGIC) : end].decode().rstrip())
         check_version(saved["version"])
-        rest = np.frombuffer(floats, dtype="<f4").astype(np.float32)
+        rest = np.frombuffer(data, dtype="<f4", offset=end + 1).astype(np.float32)
         for direction, shape in saved.pop("shapes").items():
             length, slots = map(operator.index, shape)
             end = slots + slots * length

@@ -52,7 +52,7 @@ class Lack:
 @after_state.add
 def note_load(load: ModuleLoad) -> None:
     """Remember to warn, should the module turn out to need a state that it was not given."""
-    owner, session, earlier = load.owner, load.origin.session, load.owner.lifecycle.origin
+    owner, session = load.owner, load.origin.session
     checkpoint = activity.shared(_Checkpoint)
     if checkpoint.call is not load.call or checkpoint.session is not session:
         checkpoint = activity.shared(_Checkpoint, anew=True)
@@ -60,9 +60,11 @@ def note_load(load: ModuleLoad) -> None:
     if load.state is not None:
         checkpoint.has_state = True
         _forget(owner)
-    # A subclass may apply the state in its own way, and a user may have loaded it apart.
+        # A user may load the state apart, and its weights next.
+        vars(owner.module)["_fp8_weights_due_at"] = None if load.weights else session.moment
+    # A subclass may apply the state in its own way.
     elif (load.is_decoded or not load.has_value) and owner.delayed_slot_counts():
-        if earlier is None or earlier.session.moment != session.moment:
+        if vars(owner.module).get("_fp8_weights_due_at") != session.moment:
             _note_lack(load, checkpoint)
 
 

@@ -55,6 +55,9 @@ class Lifecycle:
 @contextlib.contextmanager
 def outside_inference_mode() -> Iterator[None]:
     """Make tensors that can be written to later. The gradient mode stays as it is."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
     with_gradients = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
         yield

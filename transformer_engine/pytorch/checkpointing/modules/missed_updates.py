@@ -14,13 +14,12 @@ from typing import Any
 
 from ...quantization import FP8GlobalStateManager
 from .. import activity
-from ..slots import slot_counts
+from ..slots import MODES, slot_counts
 from ..state import TENSOR_KEYS, FP8State, Tensors
 from .lifecycle import Phase
 from .loading import ModuleLoad, before_state
 from .operation_owner import after_discard
 from .owner import (
-    MODES,
     Owner,
     after_apply,
     after_fit,

@@ -10,12 +10,13 @@ from ....common.recipe import Recipe
 from ...quantization import FP8GlobalStateManager
 from ..activity import moment
 from ..hooks import After, Before
+from ..packing import copy_to_host
 from ..save_warning import warn_once_per_save
+from ..slots import MODES
 from ..state import FP8State
 from ..weights.tensors import fp8_parameters, has_delayed_scale, local
 from .lifecycle import Origin, Phase
-from .owner import MODES, Owner
-from .reading import copy_to
+from .owner import Owner
 
 before_reset = Before()  # (owner)
 after_discard = After()  # (owner)
@@ -70,7 +71,7 @@ class OperationOwner(Owner):
         held = self.lifecycle.held
         if self.phase is not Phase.DISCARDED or held is None:
             return super()._read()
-        state = replace(held, tensors=copy_to("cpu", held.tensors))
+        state = replace(held, tensors=copy_to_host(held.tensors))
         for weight, scale in zip(self._delayed_weights(), _weight_scales(state)):
             scale.fill_(weight._quantizer.scale.item())
         return state

@@ -7,17 +7,15 @@ from typing import Any
 
 import torch
 
-from ....common.recipe import Recipe
-from ...quantization import FP8GlobalStateManager, RecipeState
+from ...quantization import FP8GlobalStateManager
 from ..hooks import After, Before
+from ..packing import copy_to_gpu, copy_to_host
 from ..slots import copy_into, slot_counts, used_slots
 from ..state import TENSOR_KEYS, ExtraStateError, FP8State, Tensors, world_size
 from .fitting import check_live_recipe
 from .lifecycle import Lifecycle, Origin, Phase, outside_inference_mode
-from .reading import buffers_in, copy_to, describe, kind_of, live_recipe_name
-
-# What `RecipeState` calls each direction.
-MODES = {"fwd": "forward", "bwd": "backward"}
+from .reading import buffers_in, describe, kind_of, live_recipe_name
+from .session import build_recipe_states
 
 before_snapshot = Before()  # (owner)
 after_snapshot = After()  # (owner, state or None), returning the state to save
@@ -118,11 +116,11 @@ class Owner(abc.ABC):
         if self.lifecycle.phase is Phase.WAITING:
             state = self._waiting_state()
             ranks = max(state.world_size, world_size())
-            state = replace(state, world_size=ranks, tensors=copy_to("cpu", state.tensors))
+            state = replace(state, world_size=ranks, tensors=copy_to_host(state.tensors))
             return self.mark_waiting_amaxes(state) if buffers else state
         if not buffers:
             return None
-        tensors = copy_to("cpu", buffers)
+        tensors = copy_to_host(buffers)
         if self.is_provisional() and not any(
             used_slots(tensors, d).any() for d in slot_counts(tensors)
         ):
@@ -155,7 +153,7 @@ class Owner(abc.ABC):
         if not self.metas() and (manager.is_fp8_enabled() or manager.with_fp8_parameters()):
             recipe, slots = manager.get_fp8_recipe(), self.delayed_slot_counts()
             if recipe.delayed() and slots:
-                self.set_provisional(_recipe_states(recipe, slots, "cuda"))
+                self.set_provisional(build_recipe_states(recipe, slots, "cuda"))
                 self.enter(Phase.FRESH)
 
     def apply(self, state: FP8State, origin: Origin) -> None:
@@ -178,16 +176,16 @@ class Owner(abc.ABC):
         if self.metas() and not self.is_provisional():
             if slots == slot_counts(buffers := self.buffers()):
                 copy_into(buffers, state.tensors)
-            own = copy_to("cpu", state.tensors)
+            own = copy_to_host(state.tensors)
         elif state.recipe["name"] == "DelayedScaling" and slots == self.delayed_slot_counts():
-            recipe_states = _recipe_states(origin.session.recipe_of(state), slots, "meta")
-            own = copy_to("cuda", state.tensors)
+            recipe_states, own = origin.session.recipe_states(state), copy_to_gpu(state.tensors)
             for direction, built in recipe_states.items():
-                built.scale, built.amax_history = (own[key] for key in TENSOR_KEYS[direction])
+                scale_key, history_key = TENSOR_KEYS[direction]
+                built.scale, built.amax_history = own[scale_key], own[history_key]
             self.set_provisional(recipe_states)
         else:
             self._drop_provisional()
-            own = copy_to("cpu", state.tensors)
+            own = copy_to_host(state.tensors)
         self.enter(Phase.WAITING, held=replace(state, tensors=own, per_rank=False), origin=origin)
 
     def _fit(self, state: FP8State, origin: Origin) -> bool:
@@ -239,15 +237,6 @@ class Owner(abc.ABC):
     def _drop_provisional(self) -> None:
         if self.is_provisional():
             self.set_provisional({})
-
-
-def _recipe_states(recipe: Recipe, slots: dict[str, int], device: str) -> dict[str, Any]:
-    return {
-        direction: RecipeState.create(
-            recipe, mode=MODES[direction], num_quantizers=count, device=device
-        )
-        for direction, count in slots.items()
-    }
 
 
 def _synchronize(buffers: Tensors) -> None:

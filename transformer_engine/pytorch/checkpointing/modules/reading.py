@@ -3,8 +3,6 @@
 import functools
 from typing import Any
 
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
-
 from ...quantization import FP8GlobalStateManager
 from ..recipes import describe_recipe, recipe_name
 from ..state import TENSOR_KEYS, FP8State, Tensors, world_size
@@ -25,14 +23,6 @@ def buffers_in(fp8_meta: dict[str, Any]) -> Tensors:
         if (scale := getattr(recipe_state, "scale", None)) is not None:
             buffers[scale_key], buffers[history_key] = scale, recipe_state.amax_history
     return buffers
-
-
-def copy_to(device: str, tensors: Tensors) -> Tensors:
-    """Copy the tensors of a state into one new storage, with one transfer."""
-    sources = list(tensors.values())
-    return dict(
-        zip(tensors, _unflatten_dense_tensors(_flatten_dense_tensors(sources).to(device), sources))
-    )
 
 
 def registration(fp8_meta: dict[str, Any]) -> tuple[Any, Any] | None:

@@ -20,8 +20,9 @@ import torch
 
 from ...quantization import FP8GlobalStateManager
 from .. import activity
+from ..packing import copy_to_host
 from ..recipes import describe_recipe
-from ..slots import copy_into, slot_counts
+from ..slots import MODES, copy_into, slot_counts
 from ..state import (
     TENSOR_KEYS,
     ExtraStateError,
@@ -32,8 +33,8 @@ from ..state import (
 )
 from .lifecycle import Phase
 from .missed_updates import BACKLOG_KEY, Backlog, backlog_of, replay
-from .owner import MODES, Owner, after_apply, after_snapshot
-from .reading import buffers_in, copy_to
+from .owner import Owner, after_apply, after_snapshot
+from .reading import buffers_in
 from .registration import on_registration
 
 
@@ -97,7 +98,7 @@ def _enrol(owner: Owner, state: FP8State) -> None:
     roster = activity.shared(Roster)
     # CUDA graph capture sets a module up, and does not register it.
     if held or FP8GlobalStateManager.get_buffer_info() not in owner.metas()[-1]:
-        state = held or dataclasses.replace(state, tensors=copy_to("cpu", state.tensors))
+        state = held or dataclasses.replace(state, tensors=copy_to_host(state.tensors))
         # Its earlier backlog may live on, as the owner of a place.
         roster.members.pop(roster.backlogs.get(id(owner.module), backlog), None)
         roster.members[backlog], roster.backlogs[id(owner.module)] = _Member(state), backlog
@@ -118,7 +119,7 @@ def _save_stand_in(owner: Owner, state: FP8State | None) -> FP8State | None:
     ]
     if len(stand_ins) != 1:
         return dataclasses.replace(state, may_differ=True) if stand_ins else state
-    tensors = state.tensors | copy_to("cpu", stand_ins[0])
+    tensors = state.tensors | copy_to_host(stand_ins[0])
     return owner.mark_waiting_amaxes(
         dataclasses.replace(state, tensors=tensors, missed_updates=(0, 0))
     )

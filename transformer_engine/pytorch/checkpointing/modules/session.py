@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Hashable
 
 import torch
 
-from ....common.recipe import DelayedScaling
+from ....common.recipe import Recipe
+from ...quantization import RecipeState
 from .. import activity
 from ..recipes import build_recipe
-from ..slots import history_length
+from ..slots import MODES, history_length, slot_counts
 from ..state import FP8State, InexactResumeWarning
 from ..validation import damaged
 
@@ -22,7 +24,7 @@ class LoadSession:
         self.moment = activity.moment()
         self._modules: set[int] = set()
         self._warned: set[Hashable] = set()
-        self._recipes: dict[Hashable, DelayedScaling] = {}
+        self._templates: dict[Hashable, dict[str, RecipeState]] = {}
 
     @classmethod
     def join(cls, module: torch.nn.Module) -> LoadSession:
@@ -39,13 +41,27 @@ class LoadSession:
             warnings.warn(message, InexactResumeWarning, stacklevel=2)
             self._warned.add(cause)
 
-    def recipe_of(self, state: FP8State) -> DelayedScaling:
-        """The saved recipe. Modules share it, as they share the live one."""
+    def recipe_states(self, state: FP8State) -> dict[str, RecipeState]:
+        """New recipe states under the saved recipe, which still have to be given buffers."""
         description = {**state.recipe, "amax_history_len": history_length(state.tensors)}
-        key = tuple(description.items())
-        if key not in self._recipes:
+        slots = slot_counts(state.tensors)
+        key = (*description.items(), *slots.items())
+        if key not in self._templates:
             try:
-                self._recipes[key] = build_recipe(description)
+                recipe = build_recipe(description)
             except (AssertionError, KeyError, ValueError) as error:
                 raise damaged(f"{description} is not a valid recipe") from error
-        return self._recipes[key]
+            self._templates[key] = build_recipe_states(recipe, slots, "meta")
+        return {direction: copy.copy(built) for direction, built in self._templates[key].items()}
+
+
+def build_recipe_states(
+    recipe: Recipe, slots: dict[str, int], device: str
+) -> dict[str, RecipeState]:
+    """A recipe state for each direction."""
+    return {
+        direction: RecipeState.create(
+            recipe, mode=MODES[direction], num_quantizers=count, device=device
+        )
+        for direction, count in slots.items()
+    }

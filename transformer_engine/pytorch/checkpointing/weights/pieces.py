@@ -138,11 +138,13 @@ def _write(weight: Any, pieces: dict[Offsets, Any], reading: _Reading, key: str)
             _cast_alone(weight, wanted)
         is_exact = weight.dequantize(dtype=torch.float32).equal(wanted)
     else:
-        is_exact = True
         values = _join(
             weight, {at: p.dequantize() if is_quantized(p) else p for at, p in pieces.items()}
         )
         _cast_alone(weight, values)
+        needs_scale = has_delayed_scale(weight) or has_current_scale(weight)
+        is_exact = needs_scale or not _has_flushed_values(weight, values)
+        values = values if needs_scale else None
         if link is None and has_delayed_scale(weight):
             reading.warn_once(
                 "FP8 weights such as {} are cast from high precision before their scales are"
@@ -157,11 +159,19 @@ def _write(weight: Any, pieces: dict[Offsets, Any], reading: _Reading, key: str)
             key,
         )
     if link is not None and (module := link.module()) is not None:
-        needs_scale = has_delayed_scale(weight) or has_current_scale(weight)
-        written = WrittenWeight(address(weight), sample(weight), values if needs_scale else None)
+        written = WrittenWeight(address(weight), sample(weight), values)
         written_weights.setdefault(module, {})[name] = written
         link.weights_were_read_into = True
         watch(link)
+
+
+def _has_flushed_values(weight: Any, values: torch.Tensor) -> bool:
+    """DCP hands a part of a block-scaled tensor over dequantized, like a high-precision weight.
+
+    Only the former comes through a cast almost unchanged, and should have come through unchanged.
+    """
+    changed = (weight.dequantize(dtype=torch.float32).to(values) != values).sum().item()
+    return 0 < changed < values.count_nonzero().item() / 4
 
 
 def _join(weight: Any, pieces: dict[Offsets, torch.Tensor]) -> torch.Tensor:
