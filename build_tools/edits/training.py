@@ -21,7 +21,7 @@ EDITS = [
             # Called before the scales are updated, with whether they are the forward ones.
             update_hooks: List[Callable] = []
         """,
-        hashes=("0bdcb211ad6f",),
+        hashes=("0bdcb211ad6f", "26af0619cd4b"),
     ),
     Edit(
         why="define the hooks of registrations",
@@ -34,7 +34,7 @@ EDITS = [
             # Called with an fp8_meta whose buffers have joined the global ones.
             registration_hooks: List[Callable] = []
         """,
-        hashes=("0bdcb211ad6f",),
+        hashes=("0bdcb211ad6f", "26af0619cd4b"),
     ),
     Edit(
         why="keep what loads share with the global state",
@@ -123,7 +123,7 @@ EDITS = [
                 before_fused_adam_step()
 
         """,
-        hashes=("0e73712195ae",),
+        hashes=("0e73712195ae", "ec126dc322da"),
     ),
     Edit(
         why="import the handling of graph warm-up",

@@ -187,26 +187,55 @@ def test_every_commit_is_formatted_and_leaves_no_name_unused(series, tmp_path):
         assert result.returncode == 0, (result.stdout + result.stderr).decode()
 
 
-def test_every_commit_passes_its_own_tests(series, tmp_path):
+def run_python_at(series, branch, folder, *arguments):
+    """Returns the output, if it fails."""
+    stock.lay_out(folder)
+    archive = subprocess.check_output(["git", "-C", series, "archive", branch])
+    subprocess.run(["tar", "-xC", folder], input=archive, check=True)
     # Without our packaging edits, pip's CUDA 12 libraries need this pointer.
     nvrtc = f"{sysconfig.get_path('purelib')}/nvidia/cuda_nvrtc"
     environment = {"NVRTC_HOME": nvrtc, **os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    environment["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, *arguments]
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    shutil.rmtree(folder)
+    return f"{branch}\n{result.stdout}{result.stderr}" * bool(result.returncode)
 
-    def failure(commit, branch):
-        folder = stock.lay_out(tmp_path / branch)
-        archive = subprocess.check_output(["git", "-C", series, "archive", branch])
-        subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+
+def test_every_commit_passes_its_own_tests(series, tmp_path):
+    def run(commit, branch):
         tests = [name for name in commit.test_files() if "checkpointing/test_" in name]
-        command = [sys.executable, "-m", "pytest", "-q", "--disable-warnings", *tests]
-        result = subprocess.run(
-            command, cwd=folder, env=environment, capture_output=True, text=True
-        )
-        shutil.rmtree(folder)
-        return f"{branch}\n{result.stdout}{result.stderr}" * bool(result.returncode)
+        return run_python_at(series, branch, tmp_path / branch, "-m", "pytest", "-q", *tests)
 
     with ThreadPoolExecutor(min(4, os.cpu_count())) as pool:
-        failures = "".join(pool.map(failure, SERIES, BRANCHES))
+        failures = "".join(pool.map(run, SERIES, BRANCHES))
     assert not failures, failures
+
+
+SAVE_OR_RESUME = """
+import sys
+sys.path.append("tests/pytorch/checkpointing")
+import torch, conftest, os, warnings
+from cpu_training import *
+os.environ["NVTE_UNFUSED_FP8_UPDATE"] = "1"
+warnings.simplefilter("error", te.InexactResumeWarning)
+saves, folder = sys.argv[1] == "save", sys.argv[2]
+assert hasattr(te, "TELoadPlanner") != saves
+with conftest.without_gpu():
+    model = build("Linear", "LayerNormMLP", "GroupedLinear", "DotProductAttention")
+    if saves:
+        dcp.save({"model": train(model).state_dict()}, checkpoint_id=folder)
+        torch.save(live_values(train(model, seeds=[3])), f"{folder}.pt")
+    else:
+        train(dcp_load(model, folder), seeds=[3])
+        assert_same(live_values(model), torch.load(f"{folder}.pt"))
+"""
+
+
+def test_the_last_commit_reads_what_the_first_writes(series, tmp_path):
+    for branch, task in [(BRANCHES[0], "save"), (BRANCHES[-1], "resume")]:
+        arguments = "-c", SAVE_OR_RESUME, task, tmp_path / "checkpoint"
+        assert run_python_at(series, branch, tmp_path / task, *arguments) == ""
 
 
 def dirty(checkout):
