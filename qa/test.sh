@@ -3,4 +3,12 @@
 set -euo pipefail
 . "$(dirname "$0")/../build_tools/venv.sh"
 cd "$te_root"
+
+te_frameworks() {
+    echo "Installing the training frameworks that the tests resume with, into $te_venv."
+    qa/frameworks/install.sh
+}
+
+# The requirements are an input, as the frameworks' dependencies were chosen for that PyTorch.
+te_step frameworks "build_tools/requirements.txt qa/frameworks" te_frameworks
 python -m pytest "$@"
