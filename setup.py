@@ -9,7 +9,7 @@ from pathlib import Path
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-from build_tools import assemble, pin, plan, preflight
+from build_tools import assemble, pin, plan, preflight, toolchain
 from build_tools.errors import BuildError
 
 FORK_RELEASE = 3
@@ -35,6 +35,7 @@ try:
     wheel = plan.portable()
     # pip asks for dist_info before it fetches or compiles anything, so this is the time to fail.
     if {"dist_info", "bdist_wheel", "install"} & set(sys.argv):
+        toolchain.provide_modules()
         if os.getenv("NVTE_SKIP_PREFLIGHT") != "1":
             preflight.check(VERSION)
             wheel = plan.for_this_machine()

@@ -1,7 +1,6 @@
 """Report in seconds what only the user can fix, and what would otherwise fail much later."""
 
 import ast
-import importlib.util
 import os
 import re
 import shlex
@@ -23,7 +22,7 @@ CUBLAS_SYMBOL = "cublasLtGroupedMatrixLayoutInit_internal"
 def check(version: str) -> None:
     """Raise a BuildError that lists all that stops the install of this version."""
     stack = Stack.installed()
-    problems = [*torch_problems(stack), *packaging_problems()]
+    problems = list(torch_problems(stack))
     if not problems:
         problems += constraint_problems(version)
         problems += uv_problems(stack, version)
@@ -41,17 +40,6 @@ def check(version: str) -> None:
 def torch_problems(stack: Stack) -> Iterator[str]:
     if stack.cuda_major not in ("12", "13"):
         yield f"torch {stack.torch_version} is not a CUDA 12 or 13 build. Run: {KNOWN_GOOD_TORCH}"
-
-
-def packaging_problems() -> Iterator[str]:
-    # Since release 71, importing setuptools provides both.
-    import setuptools
-
-    if not all(map(importlib.util.find_spec, ("wheel", "packaging"))):
-        yield (
-            f"setuptools {setuptools.__version__} is too old to build a wheel on its own."
-            " Run: pip install --upgrade setuptools"
-        )
 
 
 def constraint_problems(version: str) -> Iterator[str]:

@@ -1,10 +1,12 @@
-"""Find CMake, ninja and CUDA's headers, and fetch into build/ those that PyTorch does not bring."""
+"""Find the build's tools and CUDA's headers, and fetch into build/ those that are missing."""
 
+import importlib.util
 import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -38,6 +40,17 @@ def program(name: str) -> Path:
     # The environment need not be activated.
     path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     return Path(shutil.which(name, path=path) or _fetch(name) / PROGRAMS[name])
+
+
+def provide_modules() -> None:
+    """A new venv of Python 3.10 or 3.11 lacks these. From release 71, setuptools brings both."""
+    for name in ("packaging", "wheel"):
+        if importlib.util.find_spec(name) is None:
+            folder = str(_fetch(name))
+            sys.path.append(folder)
+            # For upstream's setup.py, which pip runs when it downloads the sdist.
+            paths = filter(None, [os.getenv("PYTHONPATH"), folder])
+            os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 
 
 def cuda_includes(stack: Stack) -> list[Path]:

@@ -95,6 +95,22 @@ def test_headers_that_torch_lacks_or_has_too_old_are_fetched(stack, publish, tmp
     assert (cudnn / "cudnn_version.h").read_text() == "9.13.0" and others == [first, crt]
 
 
+def test_the_modules_that_an_old_setuptools_lacks_are_fetched(publish, tmp_path):
+    for name in ("packaging", "wheel"):
+        publish(name, "99", f"{name}/__init__.py")
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    script = f"""if True:
+        import pathlib, subprocess, sys
+        from build_tools import toolchain
+        toolchain.FETCHED = pathlib.Path({str(toolchain.FETCHED)!r})
+        toolchain.provide_modules()
+        import packaging, wheel
+        subprocess.run([sys.executable, "-c", "import packaging, wheel"], check=True)
+    """
+    subprocess.run([tmp_path / "venv/bin/python", "-c", script], cwd=pin.ROOT, check=True)
+    assert {folder.name for folder in toolchain.FETCHED.iterdir()} == {"packaging", "wheel"}
+
+
 def test_no_compiler(stack, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     (problem,) = preflight.compile_problems(stack)
