@@ -1,5 +1,5 @@
 # Sourced: activate a virtual environment that holds this checkout's fork, setting up what is
-# missing. It lives outside the checkout, as its first build compiles upstream's extension.
+# missing. It lives outside the checkout, as its first build compiles the extension.
 
 te_root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 te_venv="${TE_VENV:-${XDG_CACHE_HOME:-$HOME/.cache}/transformer-engine-dcp/venv}"
@@ -10,8 +10,7 @@ te_step() {
     digest="$(cd "$te_root" && find $2 -type f ! -name '*.pyc' | sort | xargs sha256sum | sha256sum)"
     if [ "$(cat "$stamp" 2>/dev/null)" != "$digest" ]; then
         rm -f "$stamp"
-        "${@:3}" >&2
-        echo "$digest" >"$stamp"
+        "${@:3}" >&2 && echo "$digest" >"$stamp"
     fi
 }
 
@@ -25,11 +24,11 @@ te_install() {
     python -m pip install --no-build-isolation --no-cache-dir "$te_root"
 }
 
-[ -x "$te_venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$te_venv"
+[ -x "$te_venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$te_venv" || return
 . "$te_venv/bin/activate"
-te_step requirements build_tools/requirements.txt te_requirements
+te_step requirements build_tools/requirements.txt te_requirements || return
 te_step fork "setup.py CMakeLists.txt 3rdparty/transformer_engine.txt
-    3rdparty/transformer_engine_torch.txt build_tools transformer_engine" te_install
+    3rdparty/transformer_engine_torch.txt build_tools transformer_engine" te_install || return
 
 # Otherwise TE loads a system cuDNN beside torch's, which switches fused attention off.
 CUDNN_HOME="$(echo "$te_venv"/lib/python*/site-packages/nvidia/cudnn)"
