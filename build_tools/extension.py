@@ -52,7 +52,7 @@ def build(stack: Stack) -> Path:
     shutil.rmtree(folder, ignore_errors=True)
     say(
         f"compiling the extension for torch {stack.torch_version} with MAX_JOBS={jobs},"
-        " which takes about four minutes on two cores"
+        " which takes about three minutes on two cores"
     )
     variables = {
         "CMAKE_MAKE_PROGRAM": toolchain.program("ninja"),

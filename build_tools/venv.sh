@@ -20,7 +20,7 @@ te_requirements() {
 }
 
 te_install() {
-    echo "Installing the fork. The first time, its extension takes about four minutes to compile."
+    echo "Installing the fork. The first time, its extension takes about three minutes to compile."
     python -m pip install --no-build-isolation --no-cache-dir "$te_root"
 }
 
