@@ -8,7 +8,7 @@ BASE = f"{_PYTORCH}/module/base.py"
 _ATTENTION = f"{_PYTORCH}/attention/dot_product_attention/dot_product_attention.py"
 
 # Of the places that several edits use.
-HASHES = {
+HASHES: dict[str, tuple[str, ...]] = {
     "import": ("d8cfe3e818b1",),
     "policy": ("ea2ace1d152f",),
     "get_extra_state": ("71ba287c5c12",),

@@ -7,8 +7,9 @@ _OPS = "transformer_engine/pytorch/ops"
 OP = f"{_OPS}/op.py"
 
 # Of the places that several edits use.
-HASHES = {
+HASHES: dict[str, tuple[str, ...]] = {
     "import": ("badd1602bc82",),
+    "pickle": ("8195450d24bd",),
     "policy": ("d268a87cd4f8",),
     "get_extra_state": ("76d803ced22f",),
     "set_extra_state": ("7be52010b1e6",),
@@ -42,7 +43,7 @@ EDITS = [
         file=OP,
         mentions="pickle",
         action="replace",
-        hashes=("8195450d24bd",),
+        hashes=HASHES["pickle"],
     ),
     Edit(
         why="a load enters no autocast",

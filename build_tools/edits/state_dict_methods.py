@@ -1,11 +1,9 @@
 """The methods that PyTorch calls for a state dict, which modules and operations have alike."""
 
-from collections.abc import Mapping
-
 from ..editing import Action, Edit
 
 
-def edits_for(file: str, cls: str, hashes: Mapping[str, tuple[str, ...]]) -> list[Edit]:
+def edits_for(file: str, cls: str, hashes: dict[str, tuple[str, ...]]) -> list[Edit]:
     """`hashes` are by method, and for "import", those of the import that ours go before."""
 
     def in_class(why: str, commit: str, method: str, text: str, action: Action) -> Edit:

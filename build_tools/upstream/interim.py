@@ -19,15 +19,16 @@ buffers = buffers_in(self.fp8_meta)
 if buffers and not wants_pickle and live_recipe_name(self.fp8_meta) == "DelayedScaling":
     torch.cuda.synchronize()
     tensors = %s
-    own = describe(self.fp8_meta, kind_of(type(self)), tensors, world_size())
+    own = describe(self.fp8_meta, kind_of(type(self)), tensors, ranks_in_job())
     # All ranks cast a gathered weight alike.
     is_gathered = self.tp_size == 1 and not self.primary_weights_in_fp8
     alike = range(1, len(tensors["scale_fwd"]), 3) if is_gathered else ()
     return own.to_dict() | {"may_differ": own.may_differ or own.has_waiting_amaxes(alike)}
 """
 _TAKE_SNAPSHOT = """
-if not wants_pickle and (snapshot := self._fp8_owner().snapshot()):
-    return snapshot.to_dict()
+if not wants_pickle:
+    snapshot = self._fp8_owner().snapshot()
+    return snapshot.to_dict() if snapshot else torch.empty(0, dtype=torch.uint8)
 """
 _WRAP_IN_TUPLE = """
 def _save_to_state_dict(self, destination, prefix, keep_vars) -> None:
@@ -75,7 +76,8 @@ def _load_fp8_state(self, state: FP8State) -> None:
         meta.update(recipe=session.recipe_states(state)["fwd"].recipe, fp8_checkpoint=True)
         self.init_fp8_meta_tensors(meta["recipe"])
     buffers = buffers_in(meta)
-    if check_live_recipe(state, kind, describe(meta, kind, buffers, 1).recipe, buffers, session):
+    live = describe(meta, kind, buffers, ranks_in_job()).recipe
+    if check_live_recipe(state, kind, live, buffers, session):
         copy_into(buffers, state.tensors)
 
 """
@@ -102,120 +104,94 @@ _READ_OLD = f"""if isinstance(state, (dict, tuple, list)):
 _READ_BYTES_IO = """
     elif isinstance(state, io.BytesIO):
         state = read_old_state(state.getvalue(), from_torch_save=True)"""
+_FP8_WEIGHTS_FIRST = """
+def _load_from_state_dict(self, state_dict, prefix, *args, **kwargs) -> None:
+    # A cast to FP8 weights needs the scales, which PyTorch would load last.
+    if self._fp8_owner().has_fp8_weights() and f"{prefix}_extra_state" in state_dict:
+        self.set_extra_state(state_dict[f"{prefix}_extra_state"])
+    super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+"""
+_COPY_EACH = '{key: buffer.to("cpu", copy=True) for key, buffer in buffers.items()}'
+_GET, _LOAD = "get_extra_state", "_load_from_state_dict"
+
+# From which commit, until which, and what.
+Method = tuple[str, str, str, Action, str]
+Import = tuple[str, str, str, str]
+
+_METHODS_OF_MODULES: list[Method] = [
+    ("native-dict", "packing", _GET, "prepend", _WANTS_PICKLE + _READ_BUFFERS % _COPY_EACH),
+    ("packing", "phases", _GET, "prepend", _WANTS_PICKLE + _READ_BUFFERS % "copy_to_host(buffers)"),
+    ("native-dict", "phases", _GET, "before", _CONSTRUCT),
+    ("native-dict", "checks", "set_extra_state", "prepend", _TAKE_NATIVE % _UNWRAPPED),
+    ("native-dict", "checks", _LOAD, "before", _LOAD_UNCHECKED),
+    ("checks", "phases", _LOAD, "before", _LOAD_CHECKED),
+]
+_IMPORTS_OF_MODULES: list[Import] = [
+    ("native-dict", "phases", "modules.reading", "buffers_in, describe, kind_of, live_recipe_name"),
+    ("native-dict", "checks", "recipes", "build_recipe"),
+    ("native-dict", "checks", "state", "FORMAT_VERSION, ExtraStateError, InexactResumeWarning"),
+    ("native-dict", "phases", "state", "FP8State, ranks_in_job"),
+    ("checks", "phases", "modules.fitting", "check_live_recipe, check_module, check_ranks"),
+    ("checks", "phases", "slots", "copy_into"),
+    ("packing", "phases", "packing", "copy_to_host"),
+]
+_IMPORTS_OF_BOTH: list[Import] = [
+    ("checks", "forms", "validation", "validate"),
+    ("checks", "state-first", "modules.session", "LoadSession"),
+    ("phases", "state-first", "modules.fitting", "check_module, check_ranks"),
+    ("phases", "state-first", "modules.lifecycle", "Origin"),
+    ("phases", "state-first", "state", "FP8State"),
+    ("old-pickles", "forms", "forms.old_pickles", "read_old_state"),
+    ("old-states", "state-first", "modules.old_states", "bring_up_to_date"),
+    ("forms", "state-first", "forms.codec", "decode"),
+]
+
+
+def _methods_of_both(is_module: bool) -> list[Method]:
+    read_old = _READ_OLD % (_READ_BYTES_IO if is_module else "")
+    end = _KEEP_PICKLE_WORKING + "\n" if is_module else "\n"
+    load, load_old = _LOAD_BY_PHASE % "state", _LOAD_BY_PHASE % "bring_up_to_date(state, owner)"
+    take_checked = _TAKE_NATIVE % f"validate({_UNWRAPPED})"
+    return [
+        ("native-dict", "entries", "set_extra_state", "before", _WRAP_IN_TUPLE),
+        ("phases", "forms", _GET, "prepend", _WANTS_PICKLE + _TAKE_SNAPSHOT),
+        ("checks", "old-pickles", "set_extra_state", "prepend", take_checked),
+        ("old-pickles", "forms", "set_extra_state", "replace", _SET % read_old),
+        ("forms", "state-first", "set_extra_state", "replace", _SET % "state = decode(state)"),
+        ("phases", "old-states", _LOAD, "before", load + end),
+        ("old-states", "forms", _LOAD, "before", load_old + end),
+        ("forms", "state-first", _LOAD, "before", load_old + "\n"),
+    ]
 
 
 def _edits(is_module: bool) -> Iterator[Interim]:
-    file, hashes = (
-        (modules.BASE, modules.HASHES) if is_module else (operations.OP, operations.HASHES)
-    )
-    cls = "TransformerEngineBaseModule" if is_module else "BasicOperation"
-    first, phases = ("native-dict", "phases") if is_module else ("operations", "operations")
-
-    def at(method: str, action: Action, text: str, start: str, end: str) -> Interim:
-        return (
-            Edit(
-                f"for now: {method}",
-                file,
-                action,
-                text,
-                f"{cls}.{method}",
-                "",
-                hashes[method],
-                start,
-            ),
-            end,
-        )
-
-    def imports(module: str, names: str, start: str, end: str) -> Interim:
-        text = f"from ..{module} import {names}"
-        return (
-            Edit(
-                f"for now: {text}",
-                file,
-                "before",
-                text,
-                "",
-                "quantization",
-                hashes["import"],
-                start,
-            ),
-            end,
-        )
-
-    def uses(module: str, names: str, start: str, end: str) -> Interim:
-        return imports(f"checkpointing.{module}", names, start, end)
-
-    def loader(text: str, start: str, end: str) -> Interim:
-        return at("_load_from_state_dict", "before", text, start, end)
-
+    methods, imports = _methods_of_both(is_module), _IMPORTS_OF_BOTH
     if is_module:
-        for copy, start, end in [
-            (
-                '{key: buffer.to("cpu", copy=True) for key, buffer in buffers.items()}',
-                first,
-                "packing",
-            ),
-            ("copy_to_host(buffers)", "packing", phases),
-        ]:
-            yield at("get_extra_state", "prepend", _WANTS_PICKLE + _READ_BUFFERS % copy, start, end)
-        yield at("get_extra_state", "before", _CONSTRUCT, first, phases)
-        yield at("set_extra_state", "prepend", _TAKE_NATIVE % _UNWRAPPED, first, "checks")
-        yield loader(_LOAD_UNCHECKED, first, "checks")
-        yield loader(_LOAD_CHECKED, "checks", phases)
-        yield uses(
-            "modules.reading", "buffers_in, describe, kind_of, live_recipe_name", first, phases
-        )
-        yield uses("packing", "copy_to_host", "packing", phases)
-        yield uses("recipes", "build_recipe", first, "checks")
-        yield uses(
-            "state", "FORMAT_VERSION, ExtraStateError, InexactResumeWarning", first, "checks"
-        )
-        yield uses("state", "FP8State, world_size", first, phases)
-        yield uses(
-            "modules.fitting", "check_live_recipe, check_module, check_ranks", "checks", phases
-        )
-        yield uses("slots", "copy_into", "checks", phases)
+        file, hashes, cls = modules.BASE, modules.HASHES, "TransformerEngineBaseModule"
+        methods, imports = _METHODS_OF_MODULES + methods, _IMPORTS_OF_MODULES + imports
     else:
-        yield Edit(
-            "for now: os", file, "before", "import os", "", "pickle", ("8195450d24bd",), first
-        ), "forms"
-    checks = "checks" if is_module else first
-    yield imports("export", "is_in_onnx_export_mode", first, "forms")
-    yield at("set_extra_state", "before", _WRAP_IN_TUPLE, first, "entries")
-    yield at("get_extra_state", "prepend", _WANTS_PICKLE + _TAKE_SNAPSHOT, phases, "forms")
-    yield at(
-        "set_extra_state",
-        "prepend",
-        _TAKE_NATIVE % f"validate({_UNWRAPPED})",
-        checks,
-        "old-pickles",
-    )
-    yield at(
-        "set_extra_state",
-        "replace",
-        _SET % (_READ_OLD % (_READ_BYTES_IO * is_module)),
-        "old-pickles",
-        "forms",
-    )
-    yield at("set_extra_state", "replace", _SET % "state = decode(state)", "forms", "state-first")
-    for state, start, end in [
-        ("state", phases, "old-states"),
-        ("bring_up_to_date(state, owner)", "old-states", "forms"),
-    ]:
-        yield loader(_LOAD_BY_PHASE % state + _KEEP_PICKLE_WORKING * is_module + "\n", start, end)
-    yield loader(_LOAD_BY_PHASE % "bring_up_to_date(state, owner)" + "\n", "forms", "state-first")
-    yield uses("forms.codec", "decode", "forms", "state-first")
-    yield uses("forms.old_pickles", "read_old_state", "old-pickles", "forms")
-    yield uses("modules.fitting", "check_module, check_ranks", phases, "state-first")
-    yield uses("modules.lifecycle", "Origin", phases, "state-first")
-    yield uses("modules.old_states", "bring_up_to_date", "old-states", "state-first")
-    yield uses("modules.session", "LoadSession", checks, "state-first")
-    yield uses("state", "FP8State", phases, "state-first")
-    yield uses("validation", "validate", checks, "forms")
-    text, digest = "from .._extra_state import is_stateless_recipe", hashes["policy"]
-    yield Edit(
-        "for now: the policy", file, "replace", text, "", "_extra_state", digest, "old-pickles"
-    ), "forms"
+        file, hashes, cls = operations.OP, operations.HASHES, "BasicOperation"
+        methods.append(("operations", "state-first", _LOAD, "replace", _FP8_WEIGHTS_FIRST))
+
+    def edit(start: str, action: Action, text: str, place: str, **target: str) -> Edit:
+        # Operations are left alone until their own commit.
+        if not is_module and start in ("native-dict", "checks", "phases"):
+            start = "operations"
+        return Edit(
+            f"for now, at {place}", file, action, text, hashes=hashes[place], commit=start, **target
+        )
+
+    for start, end, method, action, text in methods:
+        yield edit(start, action, text, method, scope=f"{cls}.{method}"), end
+    for start, end, module, names in imports:
+        text = f"from ..checkpointing.{module} import {names}"
+        yield edit(start, "before", text, "import", mentions="quantization"), end
+    text = "from ..export import is_in_onnx_export_mode"
+    yield edit("native-dict", "before", text, "import", mentions="quantization"), "forms"
+    text = "from .._extra_state import is_stateless_recipe"
+    yield edit("old-pickles", "replace", text, "policy", mentions="_extra_state"), "forms"
+    if not is_module:
+        yield edit("operations", "before", "import os", "pickle", mentions="pickle"), "forms"
 
 
 EDITS: list[Interim] = [

@@ -80,6 +80,9 @@ def test_the_old_form_can_be_saved_and_loads(in_bytes_io, monkeypatch):
     if in_bytes_io:
         torch.save(content, file := io.BytesIO())
         state["_extra_state"] = file
+        # Its reader may ask for a GPU.
+        load = torch.load
+        monkeypatch.setattr(torch, "load", lambda f, map_location, **rest: load(f, "cpu", **rest))
     target.load_state_dict(state)
     assert_same(live_values(target), live_values(source))
 

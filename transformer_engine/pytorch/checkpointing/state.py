@@ -76,6 +76,6 @@ def tensors_in(saved: dict[str, Any]) -> Tensors:
     return {key: saved[key] for keys in TENSOR_KEYS.values() for key in keys if key in saved}
 
 
-def world_size() -> int:
+def ranks_in_job() -> int:
     """The number of ranks in this job."""
     return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1

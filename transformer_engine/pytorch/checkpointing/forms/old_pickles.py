@@ -14,7 +14,7 @@ from ..._extra_state import (
 )
 from ..recipes import describe_recipe, recipe_name
 from ..slots import history_length
-from ..state import ExtraStateError, FP8State, Tensors, tensors_in, world_size
+from ..state import ExtraStateError, FP8State, Tensors, ranks_in_job, tensors_in
 from ..validation import check_size, checked_tensors, damaged, validate
 from .pickle_reader import FIELDS_KEY, NotAdmitted, read_pickle
 
@@ -105,7 +105,7 @@ def _convert(content: Any) -> FP8State | None:
         # Earlier releases saved scales only for a module that took part in their updates.
         "missed_updates": (0, 0),
         # It was not recorded, and most jobs resume on as many ranks as they had.
-        "world_size": world_size(),
+        "world_size": ranks_in_job(),
         "may_differ": not description.get("reduce_amax", True),
         "per_rank": False,
     }

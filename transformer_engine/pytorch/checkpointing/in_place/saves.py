@@ -17,7 +17,7 @@ from ..modules.owner import Owner
 from ..modules.visits import to_visit
 from ..planners.save import planners_that_keep_every_rank
 from ..save_warning import warn_once_per_save
-from ..state import ExtraStateError, FP8State, world_size
+from ..state import ExtraStateError, FP8State, ranks_in_job
 from .link import Link, after_link, on_transfer
 from .loads import receive
 from .search import Found, search
@@ -69,7 +69,7 @@ def _prepare_save(link: Link, entry: Entry, transfer: Transfer) -> None:
         for item in found:
             _catch_up(item)
             item.link.notes["last save"] = item.link.module_age(), identity
-    if transfer.stores and world_size() > 1 and not _keeps_every_rank(transfer):
+    if transfer.stores and ranks_in_job() > 1 and not _keeps_every_rank(transfer):
         _warn_if_ranks_differ(link, entry)
 
 

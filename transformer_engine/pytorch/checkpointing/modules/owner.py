@@ -11,7 +11,7 @@ from ...quantization import FP8GlobalStateManager
 from ..hooks import After, Before
 from ..packing import copy_to_gpu, copy_to_host
 from ..slots import copy_into, slot_counts, used_slots
-from ..state import TENSOR_KEYS, ExtraStateError, FP8State, Tensors, world_size
+from ..state import TENSOR_KEYS, ExtraStateError, FP8State, Tensors, ranks_in_job
 from .fitting import check_live_recipe
 from .lifecycle import Lifecycle, Origin, Phase, outside_inference_mode
 from .reading import buffers_in, describe, kind_of, live_recipe_name
@@ -91,7 +91,9 @@ class Owner(abc.ABC):
 
     def describe(self, tensors: Tensors) -> FP8State:
         """The state that the module has if its buffers hold these values."""
-        return describe(self.metas()[0], self.kind, tensors, world_size() // self.pipeline_stages())
+        return describe(
+            self.metas()[0], self.kind, tensors, ranks_in_job() // self.pipeline_stages()
+        )
 
     def title(self, name: str) -> str:
         """How a message names the module."""
@@ -115,7 +117,7 @@ class Owner(abc.ABC):
         _synchronize(buffers)
         if self.lifecycle.phase is Phase.WAITING:
             state = self._waiting_state()
-            ranks = max(state.world_size, world_size())
+            ranks = max(state.world_size, ranks_in_job())
             state = replace(state, world_size=ranks, tensors=copy_to_host(state.tensors))
             return self.mark_waiting_amaxes(state) if buffers else state
         if not buffers:

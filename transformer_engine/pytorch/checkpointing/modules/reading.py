@@ -5,7 +5,7 @@ from typing import Any
 
 from ...quantization import FP8GlobalStateManager
 from ..recipes import describe_recipe, recipe_name
-from ..state import TENSOR_KEYS, FP8State, Tensors, world_size
+from ..state import TENSOR_KEYS, FP8State, Tensors, ranks_in_job
 
 
 @functools.cache
@@ -52,4 +52,4 @@ def describe(fp8_meta: dict[str, Any], kind: str, tensors: Tensors, holders: int
     description["name"] = live_recipe_name(fp8_meta)
     missed = (0, 0) if FP8GlobalStateManager.get_buffer_info() in fp8_meta else None
     may_differ = not recipe.reduce_amax or (group is not None and group.size() < holders)
-    return FP8State(kind, description, missed, world_size(), may_differ, False, tensors)
+    return FP8State(kind, description, missed, ranks_in_job(), may_differ, False, tensors)

@@ -29,7 +29,6 @@ from ..state import (
     FP8State,
     InexactResumeWarning,
     Tensors,
-    world_size,
 )
 from .lifecycle import Phase
 from .missed_updates import BACKLOG_KEY, Backlog, backlog_of, replay
@@ -93,7 +92,7 @@ class Roster:
 def _enrol(owner: Owner, state: FP8State) -> None:
     """Add a module that will register when it runs."""
     backlog, held = backlog_of(owner), owner.lifecycle.held
-    if backlog is None or world_size() == 1:
+    if backlog is None or ranks_in_job() == 1:
         return
     roster = activity.shared(Roster)
     # CUDA graph capture sets a module up, and does not register it.
@@ -179,7 +178,7 @@ def _take_place(fp8_meta: dict[str, Any]) -> None:
 
 
 def _reduces(recipe: Any, group: Any) -> bool:
-    return recipe.reduce_amax and world_size() > 1 and torch.distributed.get_world_size(group) > 1
+    return recipe.reduce_amax and ranks_in_job() > 1 and torch.distributed.get_world_size(group) > 1
 
 
 def _agree(roster: Roster, key: str) -> None:

@@ -20,7 +20,7 @@ from ..entries.making import entry_in, leaves
 from ..entries.tensor_entry import missing_entry
 from ..forms.codec import decode, is_wrapped, no_state
 from ..forms.tensor_form import to_tensor
-from ..state import ExtraStateError, InexactResumeWarning, world_size
+from ..state import ExtraStateError, InexactResumeWarning, ranks_in_job
 from ..validation import check_size, damaged
 from .ranks import RankLayout, group_key, is_fp8_state, merge, this_rank
 
@@ -109,7 +109,7 @@ class TELoadPlanner(DefaultLoadPlanner):
         if self._layout is None or key not in self._layout.groups:
             return [key]
         groups = self._layout.groups[key]
-        if self._layout.world_size == world_size():
+        if self._layout.world_size == ranks_in_job():
             rank = this_rank()
             for group, ranks in enumerate(groups):
                 if rank in ranks:
@@ -134,7 +134,7 @@ class TELoadPlanner(DefaultLoadPlanner):
             warnings.warn(
                 f"The FP8 state of {len(merged)} modules, such as {merged[0]!r}, differed between"
                 f" the {self._layout.world_size} ranks that saved it, and this job's"
-                f" {world_size()} ranks are not the same. It is merged by taking the largest amax"
+                f" {ranks_in_job()} ranks are not the same. It is merged by taking the largest amax"
                 " and the smallest scale, so nothing overflows, but the resume is not exact.",
                 InexactResumeWarning,
                 stacklevel=2,

@@ -21,7 +21,7 @@ from ..entries.making import entry_in
 from ..forms.codec import decode, is_wrapped
 from ..forms.tensor_form import is_tensor_form, to_tensor
 from ..modules.fitting import REMEDIES_FOR_RANKS
-from ..state import ExtraStateError, FP8State, world_size
+from ..state import ExtraStateError, FP8State, ranks_in_job
 from .ranks import LAYOUT_KEY, Groups, RankLayout, group_key, is_fp8_state, this_rank
 from .unmarked_shards import Samples, check_copies_agree, sample_shared_weights
 
@@ -84,7 +84,7 @@ class TESavePlanner(DefaultSavePlanner):
 
     def __getstate__(self) -> dict[str, Any]:
         # The processes of an async_save have a job of their own, with other ranks.
-        return {**vars(self), "_place_in_job": self._place_in_job or (this_rank(), world_size())}
+        return {**vars(self), "_place_in_job": self._place_in_job or (this_rank(), ranks_in_job())}
 
     def create_local_plan(self) -> SavePlan:
         """Offer each FP8 state with its digest, beside the default plan for everything else."""
@@ -98,7 +98,7 @@ class TESavePlanner(DefaultSavePlanner):
             plan = super().create_local_plan()
         finally:
             self.state_dict = everything
-        rank, ranks = self._place_in_job or (this_rank(), world_size())
+        rank, ranks = self._place_in_job or (this_rank(), ranks_in_job())
         items = create_default_local_save_plan(states, self.is_coordinator).items
         offer = _Offer(
             rank,
