@@ -25,10 +25,10 @@ def flatten(tensors: Collection[torch.Tensor]) -> torch.Tensor:
 
 def copy_to_host(tensors: Tensors) -> Tensors:
     """Copies on the CPU. NumPy cuts them several times faster than PyTorch."""
-    values, copies = flatten(tensors.values()).to("cpu", copy=True).numpy(), {}
+    values, copies, start = flatten(tensors.values()).to("cpu", copy=True).numpy(), {}, 0
     for key, tensor in tensors.items():
-        size = tensor.numel()
-        copies[key], values = torch.from_numpy(values[:size].reshape(tensor.shape)), values[size:]
+        copies[key] = torch.from_numpy(np.ndarray(tensor.shape, np.float32, values, start))
+        start += tensor.nbytes
     return copies
 
 

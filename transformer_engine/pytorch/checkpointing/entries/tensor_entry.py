@@ -31,7 +31,7 @@ class TensorEntry(torch.Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+        cls, func: Callable, _types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         own = args[0] if args and isinstance(args[0], TensorEntry) else None
         watcher = None if own is None else watchers.get(own)
@@ -75,7 +75,7 @@ class TensorEntry(torch.Tensor):
             self._take_saved_size()
         return [ChunkStorageMetadata(torch.Size([0] * len(size)), size)]
 
-    def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
+    def __get_tensor_shard__(self, _index: Any) -> torch.Tensor:
         if self in _saved_sizes and planner_that_reads() is not None:
             self._take_saved_size()
         return self.plain()

@@ -1,7 +1,9 @@
 """The tensor form: a magic number, a JSON header, and the raw floats, as bytes."""
 
+import functools
 import json
 import operator
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,17 +15,26 @@ from ..validation import check_version, damaged, validate
 TENSOR_MAGIC = b"\0TEFP8\r\n"
 # Fixed, so that a module's tensor has the same length in every checkpoint.
 _HEADER_BYTES = 640
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def to_tensor(state: FP8State) -> torch.Tensor:
     """Encode a state."""
-    tensors = state.tensors
-    shapes = {name: tensors[key].shape for name, (_, key) in TENSOR_KEYS.items() if key in tensors}
-    header = _to_json({**state.plain_values(), "shapes": shapes}).encode().ljust(_HEADER_BYTES - 1)
+    tensors, values = state.tensors, state.plain_values()
+    values["recipe"] = tuple(state.recipe.items())
+    shapes = [
+        (name, tensors[key].shape) for name, (_, key) in TENSOR_KEYS.items() if key in tensors
+    ]
     floats = [np.ascontiguousarray(tensor.numpy(), "<f4") for tensor in tensors.values()]
-    data = bytearray().join([TENSOR_MAGIC, header, b"\n", *floats])
+    data = bytearray().join([_header(**values, shapes=tuple(shapes)), *floats])
     return torch.frombuffer(data, dtype=torch.uint8)
+
+
+# Most modules of a model have the same one.
+@functools.lru_cache(typed=True)
+def _header(**values: Any) -> bytes:
+    values.update(recipe=dict(values["recipe"]), shapes=dict(values["shapes"]))
+    text = json.dumps(values, separators=(",", ":"))
+    return TENSOR_MAGIC + text.encode().ljust(_HEADER_BYTES - 1) + b"\n"
 
 
 def is_tensor_form(tensor: torch.Tensor) -> bool:

@@ -9,7 +9,6 @@ import weakref
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from .. import activity
 from ..entries.dict_entry import DictEntry
@@ -29,7 +28,7 @@ class Link:
 
     # Of the first weight.
     address = weight_version = _alias_version = 0
-    parameter_witness: torch.Tensor | None = None
+    weight_name = ""
     _alias_witness: torch.Tensor | None = None
     # Whether DCP has read into the entry, or into a weight that has no version counter.
     was_read_into = weights_were_read_into = False
@@ -66,20 +65,23 @@ class Link:
             self.address = 0 if alias is None else address(alias)
             if self.address:
                 if alias is not parameter and not local(alias).is_inference():
-                    self.weight_version = parameter._version
+                    self.weight_name, self.weight_version = name, parameter._version
                     state_dict[prefix + name] = self._with_own_counter(alias)
                 return
 
     def _with_own_counter(self, alias: torch.Tensor) -> torch.Tensor:
         """`data` has a version counter of its own, which no write to the parameter raises."""
-        if type(local(alias)) is not torch.Tensor:  # pylint: disable=unidiomatic-typecheck
+        own = local(alias)
+        if type(own) is not torch.Tensor:  # pylint: disable=unidiomatic-typecheck
             return alias
-        if isinstance(alias, DTensor):
-            alias._local_tensor = alias._local_tensor.data
+        if own is alias:
+            own = alias = alias.data
         else:
-            self.parameter_witness, alias = _witness(alias), alias.data
-        self._alias_witness = _witness(local(alias))
-        self._alias_version = self._alias_witness._version
+            own = alias._local_tensor = own.data
+        # This shares that counter, and holds no memory.
+        witness = self._alias_witness = own.detach()
+        witness.data = own.new_empty(0)
+        self._alias_version = witness._version
         return alias
 
     def module_age(self) -> tuple[int, ...]:
@@ -113,10 +115,3 @@ def _link(owner: Owner, entry: Entry, state_dict: dict[str, Any], prefix: str) -
     link.attach(entry)
     link.watch_first_weight(state_dict, prefix)
     after_link.run(owner, link, state_dict, prefix)
-
-
-def _witness(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor that shares a version counter, and holds no memory."""
-    witness = tensor.detach()
-    witness.data = tensor.new_empty(0)
-    return witness

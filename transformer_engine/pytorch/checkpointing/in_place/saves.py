@@ -41,10 +41,12 @@ def _note_steps(_: Owner, link: Link, *__: Any) -> None:
 
 def _weights_have_trained(item: Found) -> bool:
     """Whether an optimizer has stepped since the snapshot."""
-    counter = item.weight if isinstance(item.weight, DTensor) else item.link.parameter_witness
-    if counter is not None and counter._version != item.link.weight_version:
+    link, counter = item.link, item.weight
+    if not isinstance(counter, DTensor):
+        counter = link.module()._parameters.get(link.weight_name)
+    if counter is not None and counter._version != link.weight_version:
         return True
-    return item.link.notes["steps"] != _steps["FusedAdam"]
+    return link.notes["steps"] != _steps["FusedAdam"]
 
 
 @on_transfer.add

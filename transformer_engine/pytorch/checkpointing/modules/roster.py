@@ -29,6 +29,7 @@ from ..state import (
     FP8State,
     InexactResumeWarning,
     Tensors,
+    ranks_in_job,
 )
 from .lifecycle import Phase
 from .missed_updates import BACKLOG_KEY, Backlog, backlog_of, replay

@@ -160,6 +160,7 @@ class TELoadPlanner(DefaultLoadPlanner):
 
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
         """Take a tensor that has been read."""
+        super().commit_tensor(read_item, tensor)
         source = read_item.dest_index.fqn
         if source in self._tensors:
             self._receive(source, self._tensors.pop(source))

@@ -100,14 +100,17 @@ class _Part(torch.Tensor):
         return part
 
     def narrow(self, dim: int, start: int, length: int) -> _Part:
+        """A smaller part."""
         offsets, shape = list(self.offsets), list(self.shape)
         offsets[dim], shape[dim] = offsets[dim] + start, length
         return self.of(*self.place, tuple(offsets), shape)
 
     def detach(self) -> _Part:
+        """The same part."""
         return self
 
-    def copy_(self, other: torch.Tensor, non_blocking: bool = False) -> _Part:
+    def copy_(self, other: torch.Tensor, *_: Any, **__: Any) -> _Part:
+        """Keep a piece, and write the weight once it has them all."""
         reading, weight, key = self.place
         pieces = reading.pieces.setdefault(weight, {})
         if self.offsets in pieces:
