@@ -27,14 +27,11 @@ class Comparison(NamedTuple):
         return _row(label, self.stock[name], self.fork[name], target, unit)
 
     def fp8_part(self, label: str, call: str, form: str, baseline: str) -> Row:
-        """Less each side's own time for a model without FP8 state; and the whole call's ratio."""
-        wholes = self.stock[f"{call} pickle"], self.fork[f"{call} {form}"]
-        old, new = (
-            [s - median(side[baseline]) for s in whole] for side, whole in zip(self, wholes)
-        )
-        row = _row(label, old, new, FORM_TARGETS[form], "ms")
-        whole_ratio = median(wholes[0]) / median(wholes[1])
-        return row._replace(ratio=f"{row.ratio} (whole call: {whole_ratio:.2f})")
+        """Stock's baseline comes off both, so the fork pays for whatever it adds to any module."""
+        bare = median(self.stock[baseline])
+        old = [sample - bare for sample in self.stock[f"{call} pickle"]]
+        new = [sample - bare for sample in self.fork[f"{call} {form}"]]
+        return _row(label, old, new, FORM_TARGETS[form], "ms")
 
     def share(self, label: str, part: str, whole: str) -> Row:
         return Row(label, *(f"{median(side[part]) / median(side[whole]):.1%}" for side in self))

@@ -18,7 +18,7 @@ def edits_for(file: str, cls: str, hashes: dict[str, tuple[str, ...]]) -> list[E
     return [
         imports("entries", "entries.making", "make_entry"),
         imports("lacking", "modules.lacking", "warn_if_state_is_needed"),
-        imports("state-first", "modules.loading", "set_extra_state, state_before_weights"),
+        imports("state-first", "modules.loading", "load_state_first, set_extra_state"),
         imports("forms", "modules.saving", "get_extra_state"),
         in_class(
             "note a load that gave no state",
@@ -75,8 +75,8 @@ def edits_for(file: str, cls: str, hashes: dict[str, tuple[str, ...]]) -> list[E
             "_load_from_state_dict",
             """
             def _load_from_state_dict(self, *args, **kwargs) -> None:
-                with state_before_weights(self._fp8_owner()):
-                    super()._load_from_state_dict(*args, **kwargs)
+                load_weights = super()._load_from_state_dict
+                load_state_first(self._fp8_owner(), lambda: load_weights(*args, **kwargs))
             """,
             "replace",
         ),

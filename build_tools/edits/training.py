@@ -4,7 +4,6 @@ from ..editing import Edit
 
 _PYTORCH = "transformer_engine/pytorch"
 _QUANTIZATION = f"{_PYTORCH}/quantization.py"
-_FUSED_ADAM = f"{_PYTORCH}/optimizers/fused_adam.py"
 _GRAPH = f"{_PYTORCH}/graph.py"
 
 EDITS = [
@@ -101,29 +100,6 @@ EDITS = [
 
         ''',
         hashes=("c895853c864a",),
-    ),
-    Edit(
-        why="import the count of steps",
-        commit="cached-saves",
-        file=_FUSED_ADAM,
-        mentions="constants",
-        action="before",
-        text="from ..checkpointing.in_place.saves import before_fused_adam_step",
-        hashes=("0d00fb3f11c4",),
-    ),
-    Edit(
-        why="let a snapshot tell that the weights have trained since",
-        commit="cached-saves",
-        file=_FUSED_ADAM,
-        scope="FusedAdam.step",
-        mentions="param_groups",
-        action="before",
-        text="""
-            if not torch.compiler.is_compiling():
-                before_fused_adam_step()
-
-        """,
-        hashes=("0e73712195ae", "ec126dc322da"),
     ),
     Edit(
         why="import the handling of graph warm-up",

@@ -15,15 +15,19 @@ from cpu_training import (
     fp8_warnings,
     live_values,
     new_process,
+    on_ranks,
     step,
     train,
 )
 from safetensors.torch import load_file, save_file
 from test_lacking import stripped
+from torch.distributed.checkpoint import staging
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
 )
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import init_device_mesh
 from ways_to_save import (
     FORMS,
     SAVES,
@@ -174,3 +178,32 @@ def test_the_dict_form_is_refused_as_safetensors_with_the_fix(save, tmp_path):
     errors = (te.ExtraStateError, dcp.CheckpointException)
     with pytest.raises(errors, match=r"'\d' as safetensors.*extra_state_format"):
         save(train(build()).state_dict(), storage_writer=writer)
+
+
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+def test_a_step_that_raises_no_version_counter_is_noticed_on_another_thread(kind, tmp_path):
+    def run(rank):
+        model = fully_shard(build("Linear"), mesh=init_device_mesh("cpu", (1,)))
+        optimizer = torch.optim.AdamW(model.parameters(), **{kind: True})
+        state = {"model": model.state_dict()}
+        for parameter in train(model).parameters():
+            parameter.grad = torch.ones_like(parameter)
+        optimizer.step()
+        with pytest.warns(te.InexactResumeWarning, match="before the last training step"):
+            on_its_own_thread(state, tmp_path)
+
+    newer_dcp(staging, "StagingOptions")
+    on_ranks(1, run)
+
+
+def test_counting_steps_does_not_make_a_compiled_optimizer_compile_again():
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.grad, graphs = torch.ones(2), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(torch.optim.SGD([weight], lr=1).step, backend=backend)
+    counts = [compiled() or len(graphs) for _ in range(6)]
+    assert counts[1] == counts[-1] > 0 and weight.tolist() == [-5, -5]

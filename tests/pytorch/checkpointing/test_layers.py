@@ -1,11 +1,14 @@
 """The package is what its `__init__.py` says."""
 
 import ast
+import cProfile
 import graphlib
 import importlib.util
+import pstats
 from pathlib import Path
 
 import transformer_engine.pytorch as te
+from cpu_training import build, new_process, step, train
 from transformer_engine.pytorch import checkpointing
 
 FOLDER = Path(checkpointing.__file__).parent
@@ -37,3 +40,17 @@ def test_the_public_names_are_exported_and_documented():
         public = getattr(checkpointing, name)
         assert getattr(te, name) is public
         assert issubclass(public, Exception) if "Error" in name else "te." in public.__doc__
+
+
+def test_a_step_makes_no_call_for_each_module():
+    def calls_in_a_step(modules):
+        new_process()
+        model = build(*["LayerNormMLP", "ops.BasicLinear"] * modules)
+        model.load_state_dict(train(model).state_dict())
+        train(model)
+        with cProfile.Profile() as profile:
+            step(model)
+        rows = pstats.Stats(profile).stats.items()
+        return sum(row[0] for (file, *_), row in rows if file.startswith(str(FOLDER)))
+
+    assert 0 < calls_in_a_step(1) == calls_in_a_step(5)

@@ -82,10 +82,13 @@ def read_pickle(data: bytes, from_torch_save: bool) -> Any:
 class _Reader:
     """Reads one state, with one budget for all the pickles nested in it."""
 
+    # The last one that was read from a storage.
+    preamble = b""
+
     def __init__(self) -> None:
         self.opcodes = 0
         self.bytes_read = 0
-        self.unknown_global, self.preamble = "", b""
+        self.unknown_global = ""
         self.builders: dict[str, Callable[..., Any]] = {
             "collections.OrderedDict": lambda: {},  # pylint: disable=unnecessary-lambda
             "torch._utils._rebuild_tensor_v2": _build_tensor,
@@ -188,12 +191,12 @@ class _Reader:
         # These pickles call nothing, so they cannot nest any further.
         builders, self.builders = self.builders, {}
         # The first three only name the format, so they are the same in every storage.
-        if self.preamble and data.startswith(self.preamble):
-            stream.seek(len(self.preamble))
+        if (preamble := self.preamble) and data.startswith(preamble):
+            stream.seek(len(preamble))
         else:
             for _ in range(3):
                 self.read(stream)
-            self.preamble = data[: stream.tell()]
+            _Reader.preamble = b"" if self.unknown_global else data[: stream.tell()]
         for _ in range(2):
             self.read(stream, lambda _: storage)
         self.builders = builders

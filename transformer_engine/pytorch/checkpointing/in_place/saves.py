@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..entries.dict_entry import DictEntry
 from ..entries.making import Entry
@@ -23,20 +24,26 @@ from .loads import receive
 from .search import Found, search
 from .transfers import Transfer
 
-# FusedAdam writes weights without raising their version counters.
-_steps = {"FusedAdam": 0}
+# Fused and foreach optimizers may write weights without raising their version counters.
+_steps = {"count": 0}
 
 
-def before_fused_adam_step() -> None:
-    """Called before weights are updated, which casts FP8 weights with their modules' scales."""
-    _steps["FusedAdam"] += 1
-    for module in list(to_visit):
-        receive(module._fp8_owner())
+def _before_optimizer_step(*_: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
+    _steps["count"] += 1
+    for module in list(to_visit) if to_visit else ():
+        # The step casts these weights with their module's scales.
+        if (owner := module._fp8_owner()).has_fp8_weights():
+            receive(owner)
+
+
+register_optimizer_step_pre_hook(_before_optimizer_step)
 
 
 @after_link.add
 def _note_steps(_: Owner, link: Link, *__: Any) -> None:
-    link.notes["steps"] = _steps["FusedAdam"]
+    link.notes["steps"] = _steps["count"]
 
 
 def _weights_have_trained(item: Found) -> bool:
@@ -46,7 +53,7 @@ def _weights_have_trained(item: Found) -> bool:
         counter = link.module()._parameters.get(link.weight_name)
     if counter is not None and counter._version != link.weight_version:
         return True
-    return link.notes["steps"] != _steps["FusedAdam"]
+    return link.notes["steps"] != _steps["count"]
 
 
 @on_transfer.add

@@ -4,8 +4,8 @@
       +--------------------first FP8 pass---------^
 
 Only a forward pass knows the live recipe and amax group, so the buffers that construction or a load
-builds are provisional. The first FP8 pass drops them, lets the module set itself up as if it were
-fresh, and then fits the loaded values into the buffers that it made.
+builds are provisional. The first FP8 pass lets the module set itself up as if it were fresh, and
+then fits the loaded values into the buffers that it has.
 """
 
 from __future__ import annotations

@@ -4,10 +4,9 @@ PyTorch loads extra state last. But a cast to FP8 weights needs the scales, and 
 change nothing.
 """
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from ..forms.codec import decode, is_absent
@@ -55,9 +54,8 @@ def is_being_loaded(owner: Owner) -> bool:
     return "_fp8_load" in vars(owner.module)
 
 
-@contextlib.contextmanager
-def state_before_weights(owner: Owner) -> Iterator[None]:
-    """The context in which to run `torch.nn.Module._load_from_state_dict`."""
+def load_state_first(owner: Owner, load_weights: Callable[[], None]) -> None:
+    """`load_weights` runs `torch.nn.Module._load_from_state_dict`."""
     module = owner.module
 
     def hook(_: Any, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -76,31 +74,28 @@ def state_before_weights(owner: Owner) -> Iterator[None]:
             when_passed_over.run(load)
 
     # As the last hook, it sees what the user's hooks have made of the state dict.
-    with module.register_load_state_dict_pre_hook(hook), _finishing(owner):
-        yield
+    with module.register_load_state_dict_pre_hook(hook):
+        _run(owner, load_weights)
 
 
 def load_without_weights(load: ModuleLoad) -> None:
     """Load a state from outside `load_state_dict`, through any override of `set_extra_state`."""
-    with _finishing(load.owner):
-        _load_state(load)
+    _run(load.owner, lambda: _load_state(load))
 
 
 def set_extra_state(owner: Owner, value: Any) -> None:
     """Check a saved state in any form, and apply it."""
     load = vars(owner.module).get("_fp8_load")
     if load is None:
-        with _finishing(owner):
-            _load_state(ModuleLoad(owner, value=value), asks_module=False)
+        _run(owner, lambda: _load_state(ModuleLoad(owner, value=value), asks_module=False))
     # PyTorch calls this again after the weights.
     elif not load.is_decoded:
         _decode_check_apply(load, value)
 
 
-@contextlib.contextmanager
-def _finishing(owner: Owner) -> Iterator[None]:
+def _run(owner: Owner, load: Callable[[], None]) -> None:
     try:
-        yield
+        load()
         if is_being_loaded(owner):
             after_weights.run(owner.module._fp8_load)
     finally:

@@ -7,8 +7,9 @@ import torch
 
 from ...distributed import is_fp8_activation_recompute_enabled
 from ...jit import no_torch_dynamo
-from ...quantization import CustomRecipeState
+from ...quantization import CustomRecipeState, FP8GlobalStateManager
 from ...tensor.float8_tensor import Float8Quantizer
+from .fitting import ATTENTION
 from .lifecycle import Phase
 from .owner import Owner
 
@@ -62,7 +63,8 @@ def begin_pass(module: Any, num_gemms: int, uses_fp8: bool) -> None:
     owner = ModuleOwner(module)
 
     def set_up() -> None:
-        owner.begin_setup()
+        is_delayed = FP8GlobalStateManager.get_fp8_recipe().delayed()
+        owner.begin_setup(bequeath=is_delayed and owner.kind != ATTENTION)
         reasons = module._fp8_awaits_pass
         vars(module).update(fp8_initialized=False, _fp8_awaits_pass=())
         try:

@@ -212,15 +212,16 @@ class Owner(abc.ABC):
         self.await_pass("setup", self.needs_setup())
         after_pass.run(self, trains)
 
-    def begin_setup(self) -> None:
-        """Take the values out of provisional buffers, before the module sets itself up."""
+    def begin_setup(self, bequeath: bool = False) -> None:
+        """Drop provisional buffers, or leave them to be inherited, and keep their values."""
         if self.needs_setup():
             before_setup.run(self)
             if self.lifecycle.phase is Phase.WAITING:
                 self.enter(Phase.WAITING, held=self._waiting_state(), origin=self.lifecycle.origin)
             else:
                 self.enter(Phase.FRESH, constructed=self.buffers())
-            self._drop_provisional()
+            if not bequeath:
+                self._drop_provisional()
 
     def finish_setup(self) -> None:
         """Put the values into the buffers that the module has built."""
