@@ -45,6 +45,12 @@ class ModuleOwner(Owner):
             meta[f"scaling_{direction}"], meta["recipe"] = built, built.recipe
         self.module.fast_setattr("fp8_meta_tensors_initialized", False)
 
+    def can_inherit_buffers(self) -> bool:
+        """Whether this pass would build buffers of the same kind, on the same device."""
+        devices = {buffer.device for buffer in self.buffers().values()}
+        is_delayed = FP8GlobalStateManager.get_fp8_recipe().delayed() and self.kind != ATTENTION
+        return is_delayed and devices == {torch.empty(0, device="cuda").device}
+
     def gathered_weight_slots(self) -> Container[int]:
         # Under FSDP2, the backward pass casts the gathered weight again, which leaves its amax.
         module = self.module
@@ -63,8 +69,7 @@ def begin_pass(module: Any, num_gemms: int, uses_fp8: bool) -> None:
     owner = ModuleOwner(module)
 
     def set_up() -> None:
-        is_delayed = FP8GlobalStateManager.get_fp8_recipe().delayed()
-        owner.begin_setup(bequeath=is_delayed and owner.kind != ATTENTION)
+        owner.begin_setup(bequeath=owner.can_inherit_buffers())
         reasons = module._fp8_awaits_pass
         vars(module).update(fp8_initialized=False, _fp8_awaits_pass=())
         try:
