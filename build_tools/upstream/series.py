@@ -122,7 +122,7 @@ SERIES = [
     Commit(
         "fp8-weights",
         needs="weight-warnings cached-saves roster graphs",
-        source="weights/pieces weights/recasting",
+        source="weights/pieces weights/recasting weights/early_steps",
         tests="test_fp8_weights",
         gpu_tests=_in_dcp_resume(
             "resume_cases resume_training run_resume test_dcp_resume scenarios test_scenarios"

@@ -33,6 +33,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
+from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 from ways_to_save import (
     every_form,
     resumed_values,
@@ -84,6 +85,21 @@ class TestLoading:
         if applies:
             model.load_state_dict(state)
         assert_same(live_values(train(model, seeds=[3])), expected)
+
+    @pytest.mark.parametrize("forward", [True, False])
+    def test_before_an_update_with_no_fp8_pass(self, forward, tmp_path):
+        """The backward pass of a te.ops operation updates the scales in a BF16 step too."""
+
+        def go_on(model):
+            FP8GlobalStateManager.reduce_and_update_fp8_tensors(forward=forward)
+            return live_values(train(model, seeds=[3]))
+
+        source = train(build())
+        dcp.save(source.state_dict(), checkpoint_id=tmp_path)
+        expected = go_on(source)
+        new_process()
+        dcp.load((model := build()).state_dict(), checkpoint_id=tmp_path)
+        assert_same(go_on(model), expected)
 
     def test_inside_an_autocast(self, tmp_path):
         source, model = train(build()), build()

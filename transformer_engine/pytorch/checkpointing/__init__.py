@@ -30,7 +30,7 @@ from .planners.defaults import use_dcp_planners
 
 from .weights import dequantizing, transposes
 
-from .weights import recasting
+from .weights import early_steps, recasting
 
 from . import frameworks
 

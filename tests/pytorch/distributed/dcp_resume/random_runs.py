@@ -206,9 +206,11 @@ class Run:
             "gradients" in event
         ):
             self._forward(self.student, batch, event, None)
-        if self.plan.reshard_after_forward is not None:
-            for module in (*self.student.layers, self.student):
-                module.reshard()
+        self._reshard(self.student)
+
+    def _reshard(self, model):
+        for module in (*model.layers, model) if self.plan.reshard_after_forward is not None else ():
+            module.reshard()
 
     def switch_recipe(self):
         own = RECIPES[self.plan.recipe]
@@ -259,6 +261,9 @@ class Run:
         plan = self.plan
         if plan.save == "whole":
             state = torch.load(folder / "models.pt", weights_only=False)
+            # PyTorch cannot load a whole state dict into a teacher that has stayed gathered.
+            for model in self.models.values():
+                self._reshard(model)
         else:
             # The default planner cannot load a tensor where a trained model offers the dict.
             is_ours = plan.planners or plan.before == "the model"

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import activity
 from ..entries.dict_entry import wrap
 from ..entries.making import Entry, entry_in
 from ..entries.tensor_entry import TensorEntry
@@ -26,6 +27,8 @@ _LINKS_KEPT = 4
 # For each module: the links whose state dicts may have been loaded into, oldest first, each with
 # its delivery. An entry must not lead to that, or the state dict would keep itself alive.
 _watched: weakref.WeakKeyDictionary[Any, dict[Link, Any]] = weakref.WeakKeyDictionary()
+# The modules that DCP is known to have loaded into, until they receive that.
+expecting: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Delivery:
@@ -110,6 +113,7 @@ def _expect_deliveries(link: Link, _: Entry, transfer: Transfer) -> None:
         delivery = Delivery(item)
         if item.is_live:
             watch(item.link, delivery)
+            expecting.add(item.link.module())
             item.link.module()._fp8_owner().await_pass(_REASON, True)
         elif delivery.is_beside() and not hasattr(transfer.planner, "delivers_under_true_keys"):
             misdelivered.append(item.path)
@@ -143,6 +147,13 @@ def receive(owner: Owner) -> None:
     owner.await_pass(_REASON, False)
 
 
+@activity.before_update.add
+def _receive_before_update() -> None:
+    """A step outside FP8 may update the scales too, which a loaded module must count."""
+    for module in list(expecting) if expecting else ():
+        receive(module._fp8_owner())
+
+
 @loading.before_state.add
 def _prefer_arrival(load: loading.ModuleLoad) -> None:
     """The entry that DCP was given says nothing about the checkpoint."""
@@ -174,4 +185,5 @@ def _wait_for_next_load(owner: Owner) -> None:
             delivery.relink(link)
         links[link] = None
         link.forget_writes()
+    expecting.discard(owner.module)
     owner.await_pass(_REASON, False)

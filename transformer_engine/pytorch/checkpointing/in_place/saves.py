@@ -15,12 +15,11 @@ from ..forms.switch import chosen_format, extra_state_format
 from ..forms.tensor_form import is_tensor_form
 from ..modules.fitting import REMEDIES_FOR_RANKS
 from ..modules.owner import Owner
-from ..modules.visits import to_visit
 from ..planners.save import planners_that_keep_every_rank
 from ..save_warning import warn_once_per_save
 from ..state import ExtraStateError, FP8State, ranks_in_job
 from .link import Link, after_link, on_transfer
-from .loads import receive
+from .loads import expecting, receive
 from .search import Found, search
 from .transfers import Transfer
 
@@ -32,7 +31,7 @@ def _before_optimizer_step(*_: Any) -> None:
     if torch.compiler.is_compiling():
         return
     _steps["count"] += 1
-    for module in list(to_visit) if to_visit else ():
+    for module in list(expecting) if expecting else ():
         # The step casts these weights with their module's scales.
         if (owner := module._fp8_owner()).has_fp8_weights():
             receive(owner)

@@ -12,11 +12,11 @@ import dataclasses
 import os
 from typing import Any
 
-from ...quantization import FP8GlobalStateManager
+from ...quantization import FP8GlobalStateManager, update_hooks
 from .. import activity
 from ..slots import MODES, slot_counts
 from ..state import TENSOR_KEYS, FP8State, Tensors
-from .lifecycle import Phase
+from .lifecycle import Origin, Phase
 from .loading import ModuleLoad, before_state
 from .operation_owner import after_discard
 from .owner import (
@@ -120,7 +120,7 @@ def _close_backlog(owner: Owner) -> None:
 
 @before_setup.add
 def _start_at_first_pass(owner: Owner) -> None:
-    _warn_of_early_step(owner)
+    _look_for_early_step(owner)
     if FP8GlobalStateManager.is_fp8_enabled() or FP8GlobalStateManager.is_fp8_calibration():
         start_clock(owner)
 
@@ -152,7 +152,7 @@ def _record_backlog(owner: Owner, state: FP8State | None) -> FP8State | None:
 
 
 @before_snapshot.add
-def _warn_of_early_step(owner: Owner) -> None:
+def _look_for_early_step(owner: Owner) -> None:
     """An optimizer step casts FP8 weights, which leaves an amax."""
     held, origin = owner.lifecycle.held, owner.lifecycle.origin
     if not (held and origin and owner.has_fp8_weights() and (backlog := backlog_of(owner))):
@@ -160,13 +160,17 @@ def _warn_of_early_step(owner: Owner) -> None:
     own, loaded = owner.buffers(), held.tensors
     if backlog.counts()[0] and "scale_fwd" in own and slot_counts(own) == slot_counts(loaded):
         if not own["amax_history_fwd"][0].cpu().equal(loaded["amax_history_fwd"][0].cpu()):
-            origin.session.warn_once(
-                "early step",
-                f"The optimizer has updated the FP8 weights of {owner.title(origin.name)}, which"
-                " had not run in FP8 since the resume and had missed scale updates, so the resume"
-                " is not exact. Run every module in FP8 in the first step, or set unused gradients"
-                " to None.",
-            )
+            warn_of_early_step(owner, origin)
+
+
+def warn_of_early_step(owner: Owner, origin: Origin) -> None:
+    """Warn about FP8 weights that are cast with scales that have missed updates."""
+    origin.session.warn_once(
+        "early step",
+        f"The optimizer has updated the FP8 weights of {owner.title(origin.name)}, which had not"
+        " run in FP8 since the resume and had missed scale updates, so the resume is not exact."
+        " Run every module in FP8 in the first step, or set unused gradients to None.",
+    )
 
 
 @on_registration.add
@@ -197,19 +201,18 @@ def replay(recipe: Any, direction: str, buffers: Tensors, backlog: Backlog) -> N
     if not count:
         return
 
-    # Run the real update, on global buffers that hold this module alone.
+    # Run the real update, on global buffers that hold this module alone, and uncounted.
     manager = FP8GlobalStateManager
     scale, history = (buffers[key] for key in TENSOR_KEYS[direction])
-    real_state, real_counts = manager.quantization_state, list(activity.counts.updates)
+    real_state, hooks = manager.quantization_state, update_hooks[:]
     alone, key = type(real_state)(), f"{MODES[direction]}_replay"
     alone.autocast_arguments["replay"] = copy.copy(recipe), None
     alone.autocast_arguments["replay"][0].reduce_amax = False
     alone.global_amax_buffer[key], alone.global_amax_history_buffer[key] = [history[0]], [history]
     alone.global_scale_buffer[key] = [scale]
-    manager.quantization_state = alone
+    manager.quantization_state, update_hooks[:] = alone, []
     try:
         for _ in range(count):
             manager.reduce_and_update_fp8_tensors(forward=direction == "fwd")
     finally:
-        manager.quantization_state = real_state
-        activity.counts.updates[:] = real_counts
+        manager.quantization_state, update_hooks[:] = real_state, hooks

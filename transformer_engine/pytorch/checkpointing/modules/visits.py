@@ -9,17 +9,17 @@ from .. import activity
 from ..hooks import Before
 
 on_visit = Before()  # (owner, the recipe of the autocast)
-to_visit: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+_to_visit: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 
 
 def visit_at_next_autocast(module: torch.nn.Module) -> None:
     """Have the hooks called for this module."""
-    to_visit[module] = None
+    _to_visit[module] = None
 
 
 @activity.before_autocast.add
 def _visit(recipe: Any, _: Any) -> None:
-    for module in list(to_visit) if to_visit else ():
+    for module in list(_to_visit) if _to_visit else ():
         # An error is raised here once. After that, only this module's own passes raise it.
-        to_visit.pop(module, None)
+        _to_visit.pop(module, None)
         on_visit.run(module._fp8_owner(), recipe)

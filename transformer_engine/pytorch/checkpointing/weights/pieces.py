@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...tensor.float8_tensor import Float8Tensor
 from ..entries.tensor_entry import planner_that_reads
 from ..in_place.link import Link, after_link
-from ..in_place.loads import watch
+from ..in_place.loads import expecting, watch
 from ..modules.owner import Owner
 from ..state import InexactResumeWarning
 from .tensors import (
@@ -166,6 +166,7 @@ def _write(weight: Any, pieces: dict[Offsets, Any], reading: _Reading, key: str)
         written_weights.setdefault(module, {})[name] = written
         link.weights_were_read_into = True
         watch(link)
+        expecting.add(module)
 
 
 def _has_flushed_values(weight: Any, values: torch.Tensor) -> bool:
