@@ -156,6 +156,8 @@ def on_ranks(world_size, function):
 
     def run(rank, folder):
         try:
+            # Renew the thread pool that the fork has broken, before new threads race to do it.
+            torch.set_num_threads(1)
             new_process()
             dist.init_process_group(
                 "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world_size

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.module import grouped_linear, linear
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
+from transformer_engine.pytorch.ops.basic import bias
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 from without_gpu import without_gpu
 
@@ -84,6 +85,8 @@ def emulated_kernels():
         mock.patch.object(linear, "_linear_eager", _linear),
         mock.patch.object(grouped_linear, "_grouped_linear_eager", _grouped_linear),
         mock.patch.object(te.ops.Bias, "forward", _bias),
+        # Built on the meta device, it asks for the current GPU.
+        mock.patch.object(bias, "canonicalize_device", lambda name: torch.device(name or "cpu")),
         mock.patch.object(TransformerEngineBaseModule, "prepare_forward", _prepare_forward),
     ):
         yield
