@@ -255,8 +255,8 @@ class TestSeveralRanks:
         def run(rank):
             # The saving processes meet here.
             os.environ["MASTER_ADDR"] = "127.0.0.1"
-            model, group = train_apart(rank, "reduce_amax=False"), dist.new_group([1, 2])
-            if rank == 0:
+            model, group = train_apart(rank, "reduce_amax=False"), dist.new_group([0, 2])
+            if rank == 1:
                 return
             dcp.async_save(
                 {"model": model.state_dict()},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -62,9 +63,17 @@ def chosen_format() -> str | None:
 def _switched_format() -> str | None:
     switches = list(_open.values())
     own = [switch for switch in switches if switch[0] == threading.get_ident()]
-    if switches and not own and any(m == f"{DCP}._async_thread_executor" for m, _ in frames()):
+    if switches and not own and _works_for_dcp():
         own = switches
     return own[-1][1] if own else None
+
+
+def _works_for_dcp() -> bool:
+    """Whether a pool runs one of DCP's functions on this thread, as it does for `async_save`."""
+    calls = itertools.pairwise(module for module, _ in frames())
+    return any(
+        callee.startswith(DCP) and caller == "concurrent.futures.thread" for callee, caller in calls
+    )
 
 
 def _checked(name: str, source: str) -> str:
