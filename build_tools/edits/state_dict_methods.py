@@ -17,6 +17,7 @@ def edits_for(file: str, cls: str, hashes: dict[str, tuple[str, ...]]) -> list[E
 
     return [
         imports("entries", "entries.making", "make_entry"),
+        imports("cached-saves", "in_place.loads", "receive"),
         imports("lacking", "modules.lacking", "warn_if_state_is_needed"),
         imports("state-first", "modules.loading", "load_state_first, set_extra_state"),
         imports("forms", "modules.saving", "get_extra_state"),
@@ -54,6 +55,19 @@ def edits_for(file: str, cls: str, hashes: dict[str, tuple[str, ...]]) -> list[E
             def _save_to_state_dict(self, destination, prefix, keep_vars) -> None:
                 super()._save_to_state_dict(destination, prefix, keep_vars)
                 make_entry(self._fp8_owner(), destination, prefix)
+
+            """,
+            "before",
+        ),
+        in_class(
+            "give a copy the state that was loaded in place",
+            "cached-saves",
+            "set_extra_state",
+            """
+            def __getstate__(self) -> dict:
+                # A copy gets the weights that DCP has loaded in place, so it needs their state too.
+                receive(self._fp8_owner())
+                return super().__getstate__()
 
             """,
             "before",

@@ -1,6 +1,7 @@
 """A state dict that was taken earlier is saved up to date, or warns."""
 
 import copy
+import io
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -156,6 +157,39 @@ class TestOneStateDict:
             on_its_own_thread({"model": cached}, tmp_path)
         assert warned == []
         assert_same(resumed_values(tmp_path), expected)
+
+
+def through_a_file(model):
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+def picklable():
+    """Upstream's default initialisers are local functions, which cannot be pickled."""
+    linear = te.Linear(16, 16, device="cpu", bias=False, init_method=torch.nn.init.normal_)
+    return torch.nn.Sequential(linear, te.ops.BasicLinear(16, 16, device="cpu"))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_a_file])
+class TestACopyOfAModelThatWasLoadedInPlace:
+    @every_form
+    def test_has_the_state(self, form, duplicate, tmp_path):
+        dcp.save(state_of(source := train(picklable()), form), checkpoint_id=tmp_path)
+        expected = live_values(train(source, seeds=[3]))
+        new_process()
+        with fp8_warnings() as warned:
+            dcp.load((model := picklable()).state_dict(), checkpoint_id=tmp_path)
+            twin = train(duplicate(model), seeds=[3])
+        assert_same((live_values(twin), twin[0].weight), (expected, source[0].weight))
+        assert warned == []
+
+    def test_warns_if_only_the_weights_came(self, duplicate, tmp_path):
+        dcp.save(train(picklable()).state_dict(), checkpoint_id=tmp_path)
+        new_process()
+        dcp.load(stripped((model := picklable()).state_dict()), checkpoint_id=tmp_path)
+        with pytest.warns(te.InexactResumeWarning, match="without FP8 state"):
+            train(duplicate(model))
 
 
 def test_a_run_that_loads_nothing_is_quiet(tmp_path):
