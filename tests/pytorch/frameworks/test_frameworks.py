@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -46,17 +47,22 @@ def cases(expect=None, where=lambda case: True):
     parameters = []
     for name, case in CASES.items():
         if expect in (None, case.expect) and where(case):
-            missing = ", ".join(lacking(case))
-            reason = f"needs {missing}: run qa/frameworks/install.sh"
-            skip = pytest.mark.skipif(bool(missing), reason=reason)
+            reason = obstacle(case)
+            skip = pytest.mark.skipif(bool(reason), reason=reason)
             parameters.append(pytest.param(name, marks=skip, id=f"{name}-{DEVICE}"))
     return pytest.mark.parametrize("name", parameters)
 
 
-def lacking(case):
-    return sorted(
-        {*missing_packages(case.saver.framework), *missing_packages(case.loader.framework)}
-    )
+def obstacle(case):
+    """Why a case cannot run here, if it cannot."""
+    frameworks = {case.saver.framework, case.loader.framework}
+    if missing := sorted({name for each in frameworks for name in missing_packages(each)}):
+        return f"needs {', '.join(missing)}: run qa/frameworks/install.sh"
+    if frameworks & {*TORCHTITANS} and not find_spec("torch.nn.attention.varlen"):
+        return f"torchtitan needs a newer PyTorch than {torch.__version__}"
+    if "megatron" in frameworks and torch.__version__ >= (2, 16):
+        return f"the pinned Megatron-Core is too old for PyTorch {torch.__version__}"
+    return ""
 
 
 def launch(jobs, on_stock, variables):
@@ -83,7 +89,7 @@ def jobs(request, tmp_path_factory):
     savers, loaders = {}, {}
     for name in dict.fromkeys(item.callspec.params["name"] for item in items):
         case = CASES[name]
-        if not lacking(case):
+        if not obstacle(case):
             saver = Job(case.saver, ("uninterrupted",), folder / name / "save")
             runs = ("resumed", "control")
             if case.saver.framework in TORCHTITANS or "evaluate" in dict(case.saver.options):
