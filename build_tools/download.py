@@ -1,6 +1,6 @@
 """Fetch what the build needs with pip, so that the user's index and proxy apply."""
 
-import importlib.util
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -11,7 +11,8 @@ from .progress import say
 
 
 def run_pip(what: str, *arguments: str | Path, offline_advice: str) -> None:
-    if importlib.util.find_spec("pip") is None:
+    # Before Python 3.12, asking the import system for pip breaks a later import of setuptools.
+    if not any(importlib.metadata.distributions(name="pip")):
         raise DownloadError(
             f"Fetching {what} needs pip in this environment. Run `uv pip install pip` or"
             " `python -m ensurepip`."
