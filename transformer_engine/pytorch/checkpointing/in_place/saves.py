@@ -13,6 +13,7 @@ from ..entries.tensor_entry import TensorEntry
 from ..forms.codec import decode
 from ..forms.switch import chosen_format, extra_state_format
 from ..forms.tensor_form import is_tensor_form
+from ..hooks import After
 from ..modules.fitting import REMEDIES_FOR_RANKS
 from ..modules.owner import Owner
 from ..planners.save import planners_that_keep_every_rank
@@ -25,6 +26,7 @@ from .transfers import Transfer
 
 # Fused and foreach optimizers may write weights without raising their version counters.
 _steps = {"count": 0}
+on_optimizer_step = After()  # (), before the step, once loads in place are received
 
 
 def _before_optimizer_step(*_: Any) -> None:
@@ -35,6 +37,7 @@ def _before_optimizer_step(*_: Any) -> None:
         # The step casts these weights with their module's scales.
         if (owner := module._fp8_owner()).has_fp8_weights():
             receive(owner)
+    on_optimizer_step.run()
 
 
 register_optimizer_step_pre_hook(_before_optimizer_step)

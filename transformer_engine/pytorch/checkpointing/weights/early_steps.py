@@ -6,9 +6,7 @@ That cast leaves no trace in the state if a larger amax is waiting already.
 import weakref
 from typing import Any
 
-import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-
+from ..in_place.saves import on_optimizer_step
 from ..modules.lifecycle import Phase
 from ..modules.missed_updates import backlog_of, warn_of_early_step
 from ..modules.owner import Owner, after_apply
@@ -23,8 +21,9 @@ def _note_waiting(owner: Owner, _: Any) -> None:
         _waiting.add(owner.module)
 
 
-def _before_optimizer_step(*_: Any) -> None:
-    for module in () if torch.compiler.is_compiling() else list(_waiting):
+@on_optimizer_step.add
+def _warn_of_scales_that_are_behind() -> None:
+    for module in list(_waiting):
         owner = module._fp8_owner()
         backlog = backlog_of(owner)
         if owner.phase is not Phase.WAITING or backlog is None:
@@ -33,6 +32,3 @@ def _before_optimizer_step(*_: Any) -> None:
             weights = fp8_parameters(module).values()
             if any(w.grad is not None and has_delayed_scale(local(w)) for w in weights):
                 warn_of_early_step(owner, owner.lifecycle.origin)
-
-
-register_optimizer_step_pre_hook(_before_optimizer_step)
