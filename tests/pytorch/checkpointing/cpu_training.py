@@ -1,6 +1,7 @@
 """Drive the real FP8 bookkeeping of modules, with random amaxes in place of the kernels' own."""
 
 import contextlib
+import io
 import multiprocessing
 import tempfile
 import traceback
@@ -31,6 +32,17 @@ MODULES = {
 
 def build(*kinds):
     return torch.nn.Sequential(*(MODULES[kind]() for kind in kinds or MODULES))
+
+
+def picklable_linear():
+    """Upstream's default initialisers are local functions, which cannot be pickled."""
+    return te.Linear(16, 16, device="cpu", bias=False, init_method=torch.nn.init.normal_)
+
+
+def through_a_file(model):
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=False)
 
 
 def delayed_request(role):

@@ -1,7 +1,6 @@
 """A state dict that was taken earlier is saved up to date, or warns."""
 
 import copy
-import io
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +16,9 @@ from cpu_training import (
     live_values,
     new_process,
     on_ranks,
+    picklable_linear,
     step,
+    through_a_file,
     train,
 )
 from safetensors.torch import load_file, save_file
@@ -159,16 +160,8 @@ class TestOneStateDict:
         assert_same(resumed_values(tmp_path), expected)
 
 
-def through_a_file(model):
-    torch.save(model, file := io.BytesIO())
-    file.seek(0)
-    return torch.load(file, weights_only=False)
-
-
 def picklable():
-    """Upstream's default initialisers are local functions, which cannot be pickled."""
-    linear = te.Linear(16, 16, device="cpu", bias=False, init_method=torch.nn.init.normal_)
-    return torch.nn.Sequential(linear, te.ops.BasicLinear(16, 16, device="cpu"))
+    return torch.nn.Sequential(picklable_linear(), *build("ops.BasicLinear"))
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, through_a_file])

@@ -20,7 +20,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
-from cpu_training import build, on_ranks, train
+from cpu_training import build, on_ranks, picklable_linear, train
 from frozen_samples import DATA
 from safetensors.torch import save_file
 from transformer_engine.pytorch.checkpointing.cli.__main__ import main
@@ -378,8 +378,7 @@ def test_one_sentence_for_what_is_no_checkpoint(path, cause, inspect, tmp_path):
     with zipfile.ZipFile(tmp_path / "other.zip", "w") as archive:
         archive.writestr("notes.txt", "some notes")
     torch.save(torch.ones(2), tmp_path / "tensor.pt")
-    model = te.Linear(16, 16, bias=False, init_method=torch.nn.init.zeros_, device="cpu")
-    torch.save({"model": model}, tmp_path / "model.pt")
+    torch.save({"model": picklable_linear()}, tmp_path / "model.pt")
     torch.save({}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
     os.truncate(shutil.copy(DATA / "format-1/full.pt", tmp_path / "short.pt"), 5000)
     save_file({"weight": torch.ones(100)}, tmp_path / "short.safetensors")

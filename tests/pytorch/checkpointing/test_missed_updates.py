@@ -6,7 +6,6 @@ import random
 
 import pytest
 import torch
-import transformer_engine.pytorch as te
 from cpu_training import (
     MODULES,
     RECIPE,
@@ -14,6 +13,7 @@ from cpu_training import (
     build,
     live_values,
     new_process,
+    picklable_linear,
     step,
     train,
 )
@@ -101,12 +101,9 @@ def test_a_frozen_teacher_beside_a_student(teacher_first, before, student_recipe
 
 
 def test_a_pickled_module_misses_no_update_while_it_lies_in_its_file():
-    def linear():
-        return te.Linear(16, 16, device="cpu", init_method=torch.nn.init.normal_, bias=False)
-
-    state = train(torch.nn.Sequential(linear(), linear())).state_dict()
+    state = train(torch.nn.Sequential(picklable_linear(), picklable_linear())).state_dict()
     new_process()
-    model = torch.nn.Sequential(linear(), linear())
+    model = torch.nn.Sequential(picklable_linear(), picklable_linear())
     model.load_state_dict(state)
     pickled = pickle.dumps(train(model, seeds=[3], skip=["1"])[1])
     train(model, skip=["1"])

@@ -1,7 +1,6 @@
 """A loaded state waits for the first FP8 pass, which knows the live recipe."""
 
 import copy
-import io
 
 import pytest
 import torch
@@ -15,7 +14,9 @@ from cpu_training import (
     first_forward,
     live_values,
     new_process,
+    picklable_linear,
     quantizers,
+    through_a_file,
     train,
 )
 from transformer_engine.common.recipe import DelayedScaling, Format
@@ -98,13 +99,9 @@ def test_the_live_format_wins():
 
 def test_a_copied_or_pickled_model_keeps_its_waiting_state():
     model = train(te.Linear(16, 16, device="cpu", bias=False), CUSTOM_RECIPE)
-    # The default initialisers cannot be pickled.
-    waiting = te.Linear(16, 16, device="cpu", init_method=torch.nn.init.normal_, bias=False)
+    waiting = picklable_linear()
     waiting.load_state_dict(model.state_dict())
-    file = io.BytesIO()
-    torch.save(waiting, file)
-    file.seek(0)
-    for twin in (copy.deepcopy(waiting), torch.load(file, weights_only=False)):
+    for twin in (copy.deepcopy(waiting), through_a_file(waiting)):
         first_forward(twin, CUSTOM_RECIPE)
         assert_same(live_values(twin), live_values(model))
 
