@@ -10,6 +10,7 @@ from cpu_training import (
     MODULES,
     RECIPE,
     assert_same,
+    bf16_pass,
     build,
     live_values,
     new_process,
@@ -19,6 +20,7 @@ from cpu_training import (
 )
 from test_resume import RECIPES
 from transformer_engine.common.recipe import Float8CurrentScaling
+from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -98,6 +100,29 @@ def test_a_frozen_teacher_beside_a_student(teacher_first, before, student_recipe
     for model, state in list(zip(models, states))[:: -1 if teacher_first else 1]:
         model.load_state_dict(state)
     assert_same(distil(*models, [3, 4]), expected)
+
+
+@pytest.mark.parametrize("in_fp8", [False, True])
+@pytest.mark.parametrize("has_run_in_bf16", [False, True])
+def test_updates_count_from_the_pass_of_an_operation_without_state(has_run_in_bf16, in_fp8):
+    def go_on(model):
+        if in_fp8:
+            step(model, skip=["1"])
+        else:
+            bf16_pass(model)
+            # The backward pass of an operation does this outside FP8 too.
+            FP8GlobalStateManager.reduce_and_update_fp8_tensors(forward=False)
+        return live_values(train(model, seeds=[3]))
+
+    model = train(build("ops.BasicLinear", "Linear"), skip=["0"])
+    state, expected = copy.deepcopy(model.state_dict()), go_on(model)
+    new_process()
+    train(build("Linear"))
+    model = build("ops.BasicLinear", "Linear")
+    if has_run_in_bf16:
+        bf16_pass(model)
+    model.load_state_dict(state)
+    assert_same(go_on(model), expected)
 
 
 def test_a_pickled_module_misses_no_update_while_it_lies_in_its_file():

@@ -18,11 +18,12 @@ from ..slots import MODES, slot_counts
 from ..state import TENSOR_KEYS, FP8State, Tensors
 from .lifecycle import Origin, Phase
 from .loading import ModuleLoad, before_state
-from .operation_owner import after_discard
+from .operation_owner import OperationOwner, after_discard
 from .owner import (
     Owner,
     after_apply,
     after_fit,
+    after_pass,
     after_snapshot,
     before_setup,
     before_snapshot,
@@ -32,6 +33,7 @@ from .registration import is_updated, on_registration
 
 # In ``fp8_meta``, until the module registers.
 BACKLOG_KEY = "missed_updates"
+_REASON = "clock"
 
 
 class Clock:
@@ -103,6 +105,16 @@ def _hand_out_clock(load: ModuleLoad) -> None:
     is_alone = not FP8GlobalStateManager.quantization_state.global_amax_buffer
     if is_alone or load.owner.phase is Phase.RUNNING:
         clock.start(confirm=True)
+    elif isinstance(load.owner, OperationOwner):
+        load.owner.await_pass(_REASON, True)
+
+
+@after_pass.add
+def _start_at_pass_of_operation(owner: Owner, trains: bool) -> None:
+    """An operation may have no state to set up, and causes updates even outside FP8."""
+    if trains or FP8GlobalStateManager.is_fp8_enabled():
+        start_clock(owner)
+        owner.await_pass(_REASON, False)
 
 
 @after_apply.add
