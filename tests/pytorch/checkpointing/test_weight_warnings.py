@@ -25,9 +25,12 @@ def module_with_an_fp8_weight():
 
 
 @pytest.mark.parametrize("is_stale", [False, True])
-def test_a_stale_transpose_warns(is_stale):
+@pytest.mark.parametrize("as_fsdp2_leaves_it", [False, True])
+def test_a_stale_transpose_warns(as_fsdp2_leaves_it, is_stale):
     weight = (module := module_with_an_fp8_weight()).weight
-    weight._transpose, weight._transpose_invalid = weight._data.t() + is_stale, False
+    weight._transpose, weight._transpose_invalid = weight._data.t().contiguous() + is_stale, False
+    if as_fsdp2_leaves_it:
+        weight._transpose = torch.as_strided(weight, weight.shape, weight.stride())._transpose
     with fp8_warnings() as warned:
         module.get_extra_state()
     assert ["never renewed" in text for text in warned] == [True] * is_stale

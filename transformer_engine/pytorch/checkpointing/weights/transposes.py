@@ -58,5 +58,7 @@ def _has_stale_transpose(module: Any, parameter: Any) -> bool:
     whole, first_row = (parameter, 0) if weight is parameter else gathered_copy(module, parameter)
     if not has_transpose(whole) or weight._data is None:
         return False
-    transposed = whole._transpose.movedim(0, -1)
+    # FSDP2's first gather leaves it with wrong strides, which the kernels do not read.
+    memory = whole._transpose.as_strided((whole._transpose.numel(),), (1,))
+    transposed = memory.view(whole._transpose.shape).movedim(0, -1)
     return not transposed[first_row : first_row + len(weight._data)].equal(weight._data)
