@@ -267,6 +267,25 @@ def a_stale_transpose_warns_at_the_save(folder, layer, reshard):
     assert all(map(torch.equal, actual, expected)) != is_stale
 
 
+@scenario(1, layer=["Linear", "GroupedLinear", "ops"])
+def a_fresh_transpose_does_not_warn(folder, layer):
+    model = build(0, layer, "delayed", reshard=False)
+    with torch.no_grad(), te.autocast(recipe=RECIPES["delayed"]):
+        model(batch(0))
+    dcp.save(get_model_state_dict(model), checkpoint_id=folder)
+    expected = train(model, [1, 2])
+    assert_same(train(load(build(1, layer, "delayed", reshard=False), folder), [1, 2]), expected)
+
+
+@scenario(1, applies=[True, False])
+def a_bf16_pass_of_sharded_operations_warns(folder, applies):
+    train(model := build(0, "ops", "delayed", reshard=True), range(3))
+    dcp.save(model.state_dict(), checkpoint_id=folder)
+    model = load(build(1, "ops", "delayed", reshard=True), folder, applies=applies)
+    with warns("has cut the sharded FP8 weights"), torch.no_grad():
+        model(batch(3))
+
+
 @scenario(1, then=["delayed", None])
 def operations_saved_after_a_bf16_step(folder, then):
     def sgd(model):
@@ -284,6 +303,28 @@ def operations_saved_after_a_bf16_step(folder, then):
 
 
 # Schedules
+
+
+@scenario(1)
+def a_teacher_beside_operations_saved_after_a_bf16_step(folder):
+    def models_of(seed):
+        return torch.nn.ModuleList([build(seed, "ops", "delayed"), build(seed + 5)])
+
+    @torch.no_grad()
+    def teach(models, number):
+        with te.autocast(recipe=RECIPES["delayed"]):
+            return [models[1](batch(number))]
+
+    models = models_of(0)
+    train(models[0], range(3))
+    teach(models, 2)
+    train(models[0], [3], recipe=None)
+    dcp.save(models.state_dict(), checkpoint_id=folder)
+    expected = train(models[0], [4]) + teach(models, 4)
+    models = models_of(1)
+    train(LAYERS["Linear"](params_dtype=torch.bfloat16), [0])
+    load(models, folder)
+    assert_same(train(models[0], [4]) + teach(models, 4), expected)
 
 
 @scenario(2, layer=["Linear", "ops"])

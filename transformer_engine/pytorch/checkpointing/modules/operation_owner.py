@@ -99,9 +99,6 @@ class OperationOwner(Owner):
             if self._has_detached_shards():
                 origin.session.warn_once("detached", _DETACHED)
             super().apply(state, origin)
-            # In a pass, FSDP2 has put gathered weights in their place.
-            if weights and any(isinstance(p, DTensor) for p in self.module.parameters()):
-                vars(self.module)["_fp8_weights_are_sharded"] = True
         # After a discard, these scales are not in the buffers.
         for weight, scale in zip(weights, _weight_scales(state)):
             weight._quantizer.scale.copy_(scale)
@@ -147,7 +144,8 @@ class OperationOwner(Owner):
             return
         if self.phase is not Phase.WAITING or not self._delayed_weights():
             origin = None
-        elif origin and getattr(self.module, "_fp8_weights_are_sharded", False):
+        # In a pass, the weights do not show that they are sharded.
+        elif origin and getattr(self.module, "_is_fsdp_managed_module", False):
             origin.session.warn_once("detached", _DETACHED)
         if state is None and not self.is_provisional() and (buffers := self.buffers()):
             state = self.describe(buffers)
