@@ -12,7 +12,7 @@ from setuptools.command.build_py import build_py
 from build_tools import assemble, pin, plan, preflight, toolchain
 from build_tools.errors import BuildError
 
-FORK_RELEASE = 3
+FORK_RELEASE = 4
 UPSTREAM = pin.read().version
 VERSION = f"{UPSTREAM}+dcp.{FORK_RELEASE}"
 

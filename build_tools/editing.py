@@ -21,12 +21,11 @@ class Edit:
 
     The target is the class or function named `scope`. With `mentions`, it is the one statement
     directly in that scope which uses that name; with no scope, the one such statement outside any
-    definition. In a file that is not Python, it is the one line that holds `mentions`.
+    definition. With `nested`, it is the innermost such statement within that one. In a file that
+    is not Python, it is the one line that holds `mentions`.
 
     `hashes` are those of the target's unedited text in the upstream versions that the edit was
     checked on. They are None only for a line that is added to a list of upstream's.
-
-    `commit` names the commit of the series for upstream that brings the edit.
     """
 
     why: str
@@ -36,7 +35,7 @@ class Edit:
     scope: str = ""
     mentions: str = ""
     hashes: tuple[str, ...] | None = ()
-    commit: str = ""
+    nested: bool = False
 
     def __str__(self) -> str:
         target = " at ".join(filter(None, (self.scope, self.mentions)))
@@ -112,7 +111,14 @@ def _find_statement(edit: Edit, tree: ast.Module) -> ast.stmt:
         body = [node for node in body if not isinstance(node, Definition)]
     statements = [node for node in body if edit.mentions in _names(node)]
     _require_one(statements)
+    while edit.nested and (inner := _inner_statements(statements[0], edit.mentions)):
+        _require_one(statements := inner)
     return statements[0]
+
+
+def _inner_statements(statement: ast.stmt, name: str) -> list[ast.stmt]:
+    children = ast.iter_child_nodes(statement)
+    return [node for node in children if isinstance(node, ast.stmt) and name in _names(node)]
 
 
 def _require_one(matches: list) -> None:

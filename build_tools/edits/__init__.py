@@ -1,6 +1,5 @@
-"""Our edits to upstream's files. Those that name a `commit` go upstream with it."""
+"""Our edits to upstream's files."""
 
-from . import earlier_releases, exports, modules, operations, packaging_only, training
+from . import modules, operations, packaging_only, training
 
-UPSTREAM_EDITS = [*modules.EDITS, *operations.EDITS, *training.EDITS, *exports.EDITS]
-PACKAGE_EDITS = [*UPSTREAM_EDITS, *earlier_releases.EDITS, *packaging_only.EDITS]
+PACKAGE_EDITS = [*modules.EDITS, *operations.EDITS, *training.EDITS, *packaging_only.EDITS]

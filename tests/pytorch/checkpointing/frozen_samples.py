@@ -15,3 +15,9 @@ def recorded_model():
         te.LayerNormMLP(32, 32, device="cpu"),
         te.ops.Sequential(te.ops.BasicLinear(32, 32, device="cpu")),
     )
+
+
+def picklable_model():
+    """The model of the whole-model pickles. The default initialisers cannot be pickled."""
+    linear = te.Linear(16, 16, device="cpu", bias=False, init_method=torch.nn.init.normal_)
+    return torch.nn.Sequential(linear, te.ops.BasicLinear(16, 16, device="cpu"))

@@ -20,7 +20,6 @@ from cpu_training import (
     train,
 )
 from transformer_engine.common.recipe import DelayedScaling, Format
-from transformer_engine.pytorch.checkpointing.modules.lifecycle import Phase
 
 
 def test_the_transitions():

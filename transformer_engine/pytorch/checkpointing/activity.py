@@ -1,12 +1,12 @@
 """Tell whether FP8 training has gone on between two moments."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ..quantization import FP8GlobalStateManager, autocast_hooks, update_hooks
-from .hooks import Before
+from ..quantization import FP8GlobalStateManager
 
 Shared = TypeVar("Shared")
+Moment = tuple[int, ...]
 
 
 @dataclasses.dataclass
@@ -15,15 +15,15 @@ class Counts:
 
     # Updates of the scales: forward, backward.
     updates: list[int] = dataclasses.field(default_factory=lambda: [0, 0])
+    # Entries into an autocast that uses FP8 state, and exits from any.
     autocasts: int = 0
+    optimizer_steps: int = 0
 
 
 counts = Counts()
-before_autocast = Before()  # (recipe, amax group), for an autocast that uses FP8 state
-before_update = Before()  # (), when every registered module is about to be updated
 
 
-def moment() -> tuple[int, ...]:
+def moment() -> Moment:
     """A value that changes with every FP8 pass."""
     return (*counts.updates, counts.autocasts)
 
@@ -34,17 +34,3 @@ def shared(kind: type[Shared], anew: bool = False) -> Shared:
     if anew or kind not in objects:
         objects[kind] = kind()
     return objects[kind]
-
-
-def _begin_autocast(recipe: Any, group: Any) -> None:
-    before_autocast.run(recipe, group)
-    counts.autocasts += 1
-
-
-def _begin_update(forward: bool) -> None:
-    before_update.run()
-    counts.updates[0 if forward else 1] += 1
-
-
-autocast_hooks.append(_begin_autocast)
-update_hooks.append(_begin_update)

@@ -16,14 +16,8 @@ os.environ.update(NVTE_TORCH_COMPILE="0", NVTE_UNFUSED_FP8_UPDATE="1")
 import torch  # noqa: E402
 import transformer_engine.pytorch as te  # noqa: E402
 from cpu_training import live_values, new_process, train  # noqa: E402
-from frozen_samples import DATA, recorded_model  # noqa: E402
+from frozen_samples import DATA, picklable_model, recorded_model  # noqa: E402
 from without_gpu import without_gpu  # noqa: E402
-
-
-def picklable_model():
-    linear = te.Linear(16, 16, device="cpu", bias=False, init_method=torch.nn.init.normal_)
-    return torch.nn.Sequential(linear, te.ops.BasicLinear(16, 16, device="cpu"))
-
 
 folder = Path(sys.argv[1])
 with without_gpu():

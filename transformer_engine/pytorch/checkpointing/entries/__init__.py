@@ -1,1 +1,0 @@
-"""What stands for a module's state in a state dict."""

@@ -1,1 +1,0 @@
-"""Make the FP8 state in a state dict follow the weights beside it."""

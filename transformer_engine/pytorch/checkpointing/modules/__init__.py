@@ -1,1 +1,0 @@
-"""Where modules keep their FP8 state, and how a loaded state gets there."""

@@ -1,1 +1,0 @@
-"""DCP planners that keep the FP8 state of every rank."""

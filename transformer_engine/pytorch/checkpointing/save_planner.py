@@ -1,0 +1,319 @@
+"""Have a DCP save keep what differs between ranks. `layout.py` describes the keys."""
+
+from __future__ import annotations
+
+import dataclasses
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan, WriteItem
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
+from torch.distributed.tensor import DTensor
+
+from ..tensor.grouped_tensor import GroupedTensor
+from .entry import edited, for_dcp, groups_in, live_links, suffix_of
+from .formats import decode, is_tensor_form, to_tensor
+from .fp8_weights import address, is_quantized, local
+from .layer_state import layers
+from .layout import EXTRA_STATE, rank_suffix
+from .state import ExtraStateError, FP8State, ranks_in_job, this_rank
+from .tensor_parallel import Shards
+from .warnings import SAFETENSORS, warn_once
+
+# Every rank sends so many values of each tensor that may be a shard to the coordinator.
+_SAMPLE_SIZE = 16
+# The key of a rank's `_Samples` in the `planner_data` of its plan.
+_SAMPLES = "te_samples"
+
+
+def before_staging(state_dict: Any) -> Any:
+    """A state dict in which each entry is that of the weights beside it, and tied to nothing."""
+    live = live_links(groups_in(state_dict))
+
+    def change(value: object) -> dict[str, object] | None:
+        if isinstance(value, torch.Tensor) and isinstance(local(value), GroupedTensor):
+            return {"": _ungrouped(value)}
+        return None if (content := for_dcp(value, live)) is None else {"": content}
+
+    return edited(state_dict, change)
+
+
+def _ungrouped(weight: torch.Tensor) -> torch.Tensor:
+    """A stager takes a GroupedTensor for a plain one, and leaves the memory for its values unset."""
+    grouped: GroupedTensor = local(weight)
+    plain = grouped.cpu() if grouped.quantizer else grouped.rowwise_data.view(grouped.shape)
+    if not isinstance(weight, DTensor):
+        return plain.detach()
+    weight = weight.detach()
+    weight._local_tensor = plain.detach()  # type: ignore[attr-defined]
+    return weight
+
+
+def own_keys(flat: Mapping[str, object], writes_safetensors: bool) -> dict[int, dict[str, object]]:
+    """By the identity of a value: what stands in its place, by the suffix of its key."""
+    if ranks_in_job() == 1 or any(f"{EXTRA_STATE}@" in key for key in flat):
+        return {}
+    suffixes = {key: own for key, value in flat.items() if (own := _suffix(key, value)) is not None}
+    states = {key: _state_in(flat[key]) for key in suffixes}
+    differing = [key for key, state in states.items() if state and state.is_this_ranks()]
+    shards = Shards()
+    if any(suffixes.values()) or (shards.split and shards.split & {*map(address, flat.values())}):
+        suffixes = {key: shards.suffix(value) for key, value in flat.items()} | suffixes
+    if writes_safetensors:
+        if differing := differing or [key for key, suffix in suffixes.items() if suffix]:
+            warn_once(SAFETENSORS, differing[0])
+        return {}
+    changes = {id(flat[key]): {suffix: flat[key]} for key, suffix in suffixes.items() if suffix}
+    # Empty ones too, or this rank would load another's state.
+    for key in states if differing else ():
+        value, own = flat[key], suffixes[key] + rank_suffix([this_rank()], ranks_in_job())
+        changes[id(value)] = {suffixes[key]: value, own: value}
+    return changes
+
+
+def _suffix(key: str, value: object) -> str | None:
+    """The suffix of a value that is FP8 state. A stager may have left a bare tensor of it."""
+    suffix = suffix_of(value)
+    if suffix is None and key.endswith(EXTRA_STATE) and type(value) is torch.Tensor:
+        if value.dtype == torch.uint8 and value.dim() == 1 and is_tensor_form(value):
+            return ""
+    return suffix
+
+
+def _state_in(value: object) -> FP8State | None:
+    try:
+        return decode(value)
+    except ExtraStateError:
+        # A subclass saves bytes of its own.
+        return None
+
+
+def as_safetensor(value: object) -> dict[str, object] | None:
+    """Safetensors cannot hold the dict form."""
+    is_dict_form = isinstance(value, tuple) and suffix_of(value) is not None
+    return {"": to_tensor(decode(value))} if is_dict_form else None
+
+
+@dataclasses.dataclass
+class _Samples:
+    """What a rank tells the coordinator of the tensors that other ranks offer as copies."""
+
+    rank: int
+    world_size: int
+    # For each key: some of its values, and the ranks that hold the whole tensor between them.
+    tensors: dict[str, tuple[bytes, tuple[int, ...]]]
+
+
+@dataclasses.dataclass
+class Job:
+    """What a planner needs to know, as the processes of an `async_save` have a job of their own."""
+
+    rank: int = dataclasses.field(default_factory=this_rank)
+    world_size: int = dataclasses.field(default_factory=ranks_in_job)
+    # Of the weights of our layers, and so of their moments.
+    shapes: set[torch.Size] = dataclasses.field(
+        default_factory=lambda: {p.shape for m in list(layers) for p in m.parameters(False)}
+    )
+
+    def peers(self, value: object) -> tuple[int, ...] | None:
+        """For a tensor that may be a shard which DCP takes for a copy: who holds its parts."""
+        if self.world_size == 1 or not isinstance(value, torch.Tensor):
+            return None
+        if not isinstance(value, DTensor):
+            # Any other subclass tells DCP of its shards in its own way.
+            is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) or is_quantized(value)
+            is_like_ours = is_plain and value.shape in self.shapes and suffix_of(value) is None
+            return (self.rank,) if is_like_ours and not value.is_meta else None
+        mesh, placements = value.device_mesh, value.placements
+        # Replicas of FP8 weights differ if they were cast with different scales.
+        has_replicas = is_quantized(value) and any(p.is_replicate() for p in placements)
+        if value.shape not in self.shapes or (mesh.size() == self.world_size and not has_replicas):
+            return None
+        if (coordinate := mesh.get_coordinate()) is None:
+            return None
+        index = [n if p.is_replicate() else slice(None) for n, p in zip(coordinate, placements)]
+        return tuple(mesh.mesh[tuple(index)].flatten().tolist())
+
+
+class TESavePlanner(DefaultSavePlanner):
+    """Save planner for ``torch.distributed.checkpoint`` that keeps what differs between ranks.
+
+    That is each rank's FP8 state, and the shards of tensor-parallel and expert-parallel layers. It
+    takes the arguments of ``DefaultSavePlanner``. Every planner does the same unless
+    ``NVTE_USE_DCP_PLANNERS=0`` is set, so this one is needed only then.
+
+    .. code-block:: python
+
+        dcp.save(state_dict, checkpoint_id=path, planner=te.TESavePlanner())
+
+    DCP calls:
+
+    1. `set_up_planner`, which gives this rank's FP8 state and declared shards keys of their own;
+    2. `create_local_plan`, which adds samples of the tensors that may be undeclared shards;
+    3. `create_global_plan` on the coordinator, which gives keys to those that differ;
+    4. `lookup_object`, for each value to write.
+    """
+
+    writes_safetensors = False
+    job: Job | None = None
+
+    def set_up_planner(
+        self,
+        state_dict: dict[str, Any],
+        storage_meta: StorageMeta | None = None,
+        is_coordinator: bool = False,
+    ) -> None:
+        super().set_up_planner(before_staging(state_dict), storage_meta, is_coordinator)
+        self.add_own_keys()
+
+    def add_own_keys(self) -> None:
+        """Called when the keys of the flat state dict are final."""
+        changes = own_keys(self.state_dict, self.writes_safetensors)
+        if not changes and not self.writes_safetensors:
+            return
+        flat, paths = {}, dict(self.mappings)
+        for key, value in self.state_dict.items():
+            change = as_safetensor(value) if self.writes_safetensors else changes.get(id(value))
+            *parents, last = paths.pop(key, (key,))
+            for suffix, new in (change or {"": value}).items():
+                flat[key + suffix] = new
+                if suffix and not isinstance(last, str):
+                    paths[key + suffix] = (key + suffix,)
+                else:
+                    paths[key + suffix] = (*parents, f"{last}{suffix}" if suffix else last)
+        self.state_dict, self.mappings = flat, paths
+
+    def create_local_plan(self) -> SavePlan:
+        plan, job = super().create_local_plan(), self.job or Job()
+        peers = {
+            key: ranks for key, value in self.state_dict.items() if (ranks := job.peers(value))
+        }
+        if not peers or self.writes_safetensors or not self.flatten_state_dict:
+            return plan
+        samples = {key: (_sample(self.state_dict[key]), ranks) for key, ranks in peers.items()}
+        # A cached plan would hide that the ranks have come to differ.
+        plan = plan if plan.usable else self.plan
+        if not isinstance(plan.planner_data, dict):
+            return plan
+        own = {_SAMPLES: _Samples(job.rank, job.world_size, samples)}
+        return dataclasses.replace(plan, planner_data=plan.planner_data | own)
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        return super().create_global_plan(_with_one_usual_copy(_with_shards_apart(all_plans)))
+
+    def lookup_object(self, index: MetadataIndex) -> Any:
+        if index.fqn not in self.state_dict and "@rank" in index.fqn:
+            index = MetadataIndex(index.fqn.rpartition("@")[0], index.offset, index.index)
+        return super().lookup_object(index)
+
+
+@torch.no_grad()
+def _sample(tensor: torch.Tensor) -> bytes:
+    values = local(tensor)
+    values = (values.float() if is_quantized(values) else values).flatten()
+    return values[:: len(values) // _SAMPLE_SIZE | 1].double().numpy(force=True).tobytes()
+
+
+def _with_shards_apart(plans: list[SavePlan]) -> list[SavePlan]:
+    """Ranks whose tensors are not the first rank's write them under the keys of their groups."""
+    plans, samples = list(plans), {}
+    for position, plan in enumerate(plans):
+        if isinstance(plan.planner_data, dict) and _SAMPLES in plan.planner_data:
+            paths = dict(plan.planner_data)
+            samples[position] = paths.pop(_SAMPLES)
+            plans[position] = dataclasses.replace(plan, planner_data=paths)
+    by_rank = {own.rank: own.tensors for own in samples.values()}
+
+    groups: dict[str, dict[object, list[int]]] = defaultdict(lambda: defaultdict(list))
+    wholes: dict[object, int] = {}
+    for position, own in samples.items():
+        for key, (_, peers) in own.tensors.items():
+            if (key, peers) not in wholes:
+                parts = [by_rank.get(peer, {}).get(key, (None,))[0] for peer in peers]
+                wholes[key, peers] = hash(tuple(parts))
+            groups[key][wholes[key, peers]].append(position)
+    renamed: dict[int, dict[str, str]] = defaultdict(dict)
+    for key, by_values in groups.items():
+        for group in list(by_values.values())[1:]:
+            ranks = [samples[position].rank for position in group]
+            suffix = rank_suffix(ranks, samples[group[0]].world_size)
+            for position in group:
+                renamed[position][key] = suffix
+    for position, suffixes in renamed.items():
+        plan = plans[position]
+        for key, suffix in suffixes.items():
+            *parents, last = plan.planner_data.pop(key, (key,))
+            path = (*parents, last + suffix) if isinstance(last, str) else (key + suffix,)
+            plan.planner_data[key + suffix] = path
+        items = [_renamed(item, suffixes.get(item.index.fqn, "")) for item in plan.items]
+        plans[position] = dataclasses.replace(plan, items=items)
+    return plans
+
+
+def _renamed(item: WriteItem, suffix: str) -> WriteItem:
+    index = MetadataIndex(item.index.fqn + suffix, item.index.offset, item.index.index)
+    return dataclasses.replace(item, index=index) if suffix else item
+
+
+def _with_one_usual_copy(plans: list[SavePlan]) -> list[SavePlan]:
+    """Choose who writes FP8 state under its usual key, which ranks without their own will load.
+
+    That is such a rank if there is one, and otherwise the first rank that has state.
+    """
+    best: dict[str, tuple[int, int]] = {}
+    keys = [{item.index.fqn for item in plan.items} for plan in plans]
+    with_copies = [_keys_with_copies(own) for own in keys]
+    contested = set().union(*with_copies)
+    for position, plan in enumerate(plans) if contested else ():
+        for item in plan.items:
+            if (key := item.index.fqn) in contested:
+                is_empty = item.tensor_storage_size() == 0
+                rating = (1 + is_empty) * (key in with_copies[position]), position
+                best[key] = min(best.get(key, rating), rating)
+    return [
+        dataclasses.replace(
+            plan, items=[i for i in plan.items if best.get(i.index.fqn, (0, n))[1] == n]
+        )
+        for n, plan in enumerate(plans)
+    ] if contested else plans  # fmt: skip
+
+
+def _keys_with_copies(keys: Collection[str]) -> set[str]:
+    return {usual for key in keys if (usual := key.rpartition("@rank")[0]) in keys}
+
+
+def merge_waiting_amaxes(state_dict: Mapping[str, object]) -> dict[str, FP8State]:
+    """For a full state dict, which all ranks gather: each state with the amaxes of every rank.
+
+    The next update would take their maximum anyway, so that state resumes exactly on any rank.
+    """
+    states = {}
+    for key, value in state_dict.items():
+        if suffix_of(value) is not None and (state := _state_in(value)) and state.may_differ:
+            states[key] = state
+    # All but row 0 is the same, if amaxes are reduced over all ranks.
+    own = {key: _split_waiting_amaxes(state) for key, state in states.items()}
+    everyone: list[Any] = [None] * ranks_in_job()
+    dist.all_gather_object(everyone, own)
+    merged = {}
+    for key, state in states.items():
+        others = [rank.get(key, (None, None)) for rank in everyone]
+        if state.recipe.get("reduce_amax") and all(rest == own[key][0] for rest, _ in others):
+            for name in own[key][1]:
+                rows = torch.tensor([amaxes[name] for _, amaxes in others], device="cpu")
+                state.tensors[name][0] = rows.amax(dim=0)
+            merged[key] = dataclasses.replace(state, per_rank=True)
+    return merged
+
+
+def _split_waiting_amaxes(state: FP8State) -> tuple[int, dict[str, list[float]]]:
+    checksum, amaxes = 0, {}
+    for name, tensor in state.tensors.items():
+        if tensor.dim() == 2:
+            amaxes[name], tensor = tensor[0].tolist(), tensor[1:]
+        checksum = zlib.crc32(tensor.numpy().tobytes(), checksum)
+    return checksum, amaxes

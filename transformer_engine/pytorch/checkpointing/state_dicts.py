@@ -1,0 +1,176 @@
+"""The methods that PyTorch calls to save and to load a layer."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..export import is_in_onnx_export_mode
+from .activity import moment, shared
+from .entry import DictEntry, Entry, Link, encode, entry_in, is_sync
+from .formats import chosen_format, decode, is_native, to_tensor
+from .layer_state import LayerState, Load
+from .layout import EXTRA_STATE, Layout, merge_copies
+from .state import ALL_KEYS, FP8State, Values, ranks_in_job, this_rank
+from .tensor_parallel import suffix_for
+from .warnings import OTHER_RANKS, warn_once
+
+StateDict = dict[str, Any]
+
+
+@functools.cache
+def has_own_extra_state(cls: Any) -> bool:
+    """Whether a subclass saves or loads more than FP8 state."""
+    methods = cls.get_extra_state, cls.set_extra_state
+    return not all(method.__module__.startswith("transformer_engine.") for method in methods)
+
+
+@functools.cache
+def _is_megatrons(cls: type) -> bool:
+    return hasattr(cls, "sharded_state_dict")
+
+
+def _form(own: LayerState) -> str | None:
+    form = chosen_format()
+    # The exporter takes every value in a state dict for a tensor.
+    if form != "pickle" and is_in_onnx_export_mode():
+        return "tensor"
+    # Megatron-Core unpickles the state of a GroupedLinear, to split it by expert.
+    return form or ("pickle" if _is_megatrons(type(own.module)) else None)
+
+
+def get_extra_state(own: LayerState) -> Values | torch.Tensor:
+    """A finished snapshot."""
+    state = own.snapshot()
+    if state is None:
+        return to_tensor(None)
+    if own.kind == "GroupedLinear" and _is_megatrons(type(own.module)):
+        # It splits the pickle only while this is set, which a pass outside FP8 ends.
+        own.module.fp8_meta["fp8_checkpoint"] = True
+    return encode(own, state, _form(own) or "dict")
+
+
+def set_extra_state(own: LayerState, value: object) -> None:
+    """Check a saved state in any form, and apply it."""
+    if _is_absent(value):
+        own.note_load_without_state(Load(has_weights=True))
+    elif value is not None:
+        own.load(value, is_sync(value, own))
+
+
+def _is_absent(value: object) -> bool:
+    """Whether a value is what DCP leaves for a key that a checkpoint lacks."""
+    entry = entry_in(value)
+    return type(value).__name__ == "_EXTRA_STATE" if entry is None else entry.is_absent
+
+
+def add_entry(own: LayerState, state_dict: StateDict, prefix: str) -> None:
+    """Called when a layer has put its weights and its extra state into a state dict."""
+    key, form = prefix + EXTRA_STATE, _form(own)
+    if key not in state_dict or is_in_onnx_export_mode():
+        return
+    may_be_foreign = has_own_extra_state(type(own.module))
+
+    def as_entry(value: Any) -> Any:
+        entry: Entry | DictEntry
+        if is_native(value):
+            is_ours = not may_be_foreign or value.keys() <= ALL_KEYS
+            if form == "dict" or not is_ours:
+                entry = DictEntry(value)
+            else:
+                entry = to_tensor(FP8State.from_dict(value)).as_subclass(Entry)
+        elif type(value) is torch.Tensor and value.dtype == torch.uint8 and value.dim() == 1:
+            is_ours = not may_be_foreign or not value.numel()
+            entry = value.as_subclass(Entry)
+        elif type(value) is dict:
+            # A subclass may nest the state in one of its own.
+            return {name: as_entry(item) for name, item in value.items()}
+        else:
+            return value
+        entry.te_suffix = suffix_for(own.module) or ""
+        if is_ours and own.delayed_slot_counts():
+            weight = _weight_beside(own.module, state_dict, prefix)
+            renewed = "dict" if isinstance(entry, DictEntry) else form
+            entry.link = Link(own, prefix[:-1], renewed or "tensor", weight)
+        return (value["version"], entry) if isinstance(entry, DictEntry) else entry
+
+    state_dict[key] = as_entry(state_dict[key])
+
+
+def _weight_beside(
+    module: torch.nn.Module, state_dict: StateDict, prefix: str
+) -> torch.Tensor | None:
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            return state_dict.get(prefix + name)
+    earlier = (value for value in reversed(state_dict.values()) if entry_in(value) is None)
+    return next((value for value in earlier if isinstance(value, torch.Tensor)), None)
+
+
+class _Call:
+    """The latest call of `load_state_dict`, which is known by its list of missing keys."""
+
+    missing_keys: list[str] | None = None
+    load: Load
+
+
+@contextlib.contextmanager
+def state_first(
+    own: LayerState, state_dict: StateDict, prefix: str, missing_keys: list[str]
+) -> Iterator[None]:
+    """Load the state before the weights, around `torch.nn.Module._load_from_state_dict`.
+
+    PyTorch loads extra state last. But a cast to FP8 weights needs the scales, and a refused state
+    must change nothing.
+    """
+    module, key, call = own.module, prefix + EXTRA_STATE, shared(_Call)
+    if call.missing_keys is not missing_keys or call.load.moment != moment():
+        call.missing_keys, call.load = missing_keys, Load()
+    known, taken = len(missing_keys), {}
+
+    def load_state(*_: object) -> None:
+        has_weights = any(prefix + name in state_dict for name in module._parameters)
+        call.load.has_weights |= has_weights
+        own.status.name = prefix[:-1]
+        # Otherwise PyTorch would load the state again, and report the keys of ranks.
+        for name in [name for name in state_dict if name.startswith(key)]:
+            if name == key or name.startswith(f"{key}@rank"):
+                taken[name] = state_dict.pop(name)
+        if key in taken and not _is_absent(taken[key]):
+            module.set_extra_state(taken[key] if len(taken) == 1 else _own_copy(taken, key))
+            if has_weights:
+                at_end.enter_context(own.casting_weights())
+        elif has_weights or not module._parameters:
+            own.note_load_without_state(call.load)
+
+    with contextlib.ExitStack() as at_end:
+        at_end.callback(state_dict.update, taken)
+        if module._load_state_dict_pre_hooks:
+            # As the last hook, it sees what the user's hooks have made of the state dict.
+            at_end.enter_context(module.register_load_state_dict_pre_hook(load_state))
+        else:
+            load_state()
+        yield
+    if key in missing_keys[known:] and (key in taken or not has_own_extra_state(type(module))):
+        del missing_keys[missing_keys.index(key, known)]
+
+
+def _own_copy(values: StateDict, key: str) -> object:
+    """This rank's state in a file that `dcp_to_torch_save` has made."""
+    layout = Layout.read(values)
+    sources = layout.sources(key, this_rank(), ranks_in_job())
+    if len(sources) == 1:
+        return values[sources[0]]
+    return merged_state([values[source] for source in sources], key, layout)
+
+
+def merged_state(copies: list[object], key: str, layout: Layout) -> torch.Tensor:
+    """One state from the copies of ranks that are not this job's."""
+    state, differed = merge_copies([decode(value) for value in copies], layout)
+    if differed:
+        warn_once(OTHER_RANKS, key, layout.world_size, ranks_in_job())
+    return to_tensor(state)

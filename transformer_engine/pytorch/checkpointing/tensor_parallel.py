@@ -1,0 +1,88 @@
+"""Tell the shards of tensor-parallel layers from copies.
+
+They are plain tensors, and DCP takes the tensors that several ranks offer under one key for copies,
+and keeps one. Megatron-Core describes its shards itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from .fp8_weights import address
+from .layer_state import layers
+from .layout import tensor_parallel_suffix
+from .state import ExtraStateError
+
+# A layer is split if it has one of these. `tensor_model_parallel` is set without that too.
+_MODES = ("parallel_mode", "set_parallel_mode", "tensor_parallel_mode", "tensor_parallel")
+
+
+def _group(module: torch.nn.Module) -> dist.ProcessGroup | None:
+    """The group of a layer that is split, once it has been given one."""
+    own = vars(module)
+    if own.get("tp_size", own.get("tensor_parallel_size", 1)) == 1 or not dist.is_initialized():
+        return None
+    is_split = any(map(own.get, _MODES)) or "num_gqa_groups_per_partition" in own
+    if not is_split or hasattr(module, "sharded_state_dict"):
+        return None
+    if "tp_size" in own and not own.get("tp_group_initialized"):
+        return None
+    return own.get("tp_group", own.get("tensor_parallel_group")) or dist.group.WORLD
+
+
+def suffix_for(module: torch.nn.Module) -> str | None:
+    """The suffix of the keys of a layer that is split."""
+    group = _group(module)
+    return None if group is None else tensor_parallel_suffix(group.rank(), group.size())
+
+
+class Shards:
+    """The weights of this process's layers, and what has their shapes, as their moments do."""
+
+    def __init__(self) -> None:
+        self.groups: dict[torch.Size, dist.ProcessGroup] = {}
+        self.suffixes: set[str] = set()
+        # Addresses of weights.
+        self.split: set[int] = set()
+        self.whole: set[int] = set()
+        for module in list(layers):
+            weights, group = [p for p in module._parameters.values() if p is not None], _group(
+                module
+            )
+            (self.whole if group is None else self.split).update(
+                filter(None, map(address, weights))
+            )
+            if group is not None:
+                self.groups.update({weight.shape: group for weight in weights})
+                self.suffixes.add(tensor_parallel_suffix(group.rank(), group.size()))
+
+    def suffix(self, value: object) -> str:
+        """The suffix for a value in a state dict that holds a split layer."""
+        if not isinstance(value, torch.Tensor) or (group := self.groups.get(value.shape)) is None:
+            return ""
+        if isinstance(value, DTensor):
+            mesh = value.device_mesh.mesh.flatten().tolist()
+            # A mesh that reaches over the group tells DCP of the shards itself.
+            if len({*mesh} & {*dist.get_process_group_ranks(group)}) > 1:
+                return ""
+        elif hasattr(value, "__create_write_items__") or hasattr(value, "local_shards"):
+            return ""
+        if address(value) in self.whole - self.split:
+            return ""
+        return tensor_parallel_suffix(group.rank(), group.size())
+
+    def stored_suffix(self, key: str, value: object, own: str, stored: Collection[str]) -> str:
+        """Which of a checkpoint's shards is for a value. `own` is its suffix, if it knows one."""
+        for suffix in (own, self.suffix(value), *sorted(self.suffixes)):
+            if suffix in stored:
+                return suffix
+        size = next(iter(stored)).rpartition("of")[2]
+        raise ExtraStateError(
+            f"Cannot load {key!r}: it was saved in shards by a tensor-parallel group of {size}"
+            " ranks, and this rank has no layer in such a group. Build the model with that"
+            " tensor-parallel size, and call set_tensor_parallel_group before the load."
+        )

@@ -1,0 +1,84 @@
+"""Every warning's text, and the one way to give it."""
+
+import warnings
+
+from .activity import Moment, moment, shared
+
+
+class InexactResumeWarning(UserWarning):
+    """A run that is resumed from this checkpoint may differ from the uninterrupted one.
+
+    To make every such warning fatal:
+
+    .. code-block:: python
+
+        warnings.simplefilter("error", te.InexactResumeWarning)
+    """
+
+
+NO_STATE = (
+    "The weights of {} were loaded without FP8 state, and it now runs under delayed scaling. It"
+    " goes on from the scales that it has, so this is not an exact resume. To resume exactly, keep"
+    " the _extra_state keys when saving and loading. If this run only starts from those weights,"
+    " nothing is wrong."
+)
+OTHER_RECIPE = (
+    "The FP8 recipe is not the one that the checkpoint was saved with: {}. The live recipe wins,"
+    " and the saved scales are kept where it has a place for them."
+)
+LOST_RANKS = (
+    "The FP8 state of {} may have differed between the ranks that saved it, and this checkpoint"
+    " does not hold this rank's, so the resume may not be exact. Save a sharded state dict with DCP"
+    " on every rank, or reduce amaxes over all ranks."
+)
+SAFETENSORS = (
+    "Values such as {!r} may differ between ranks, and safetensors keep one rank's, so this"
+    " checkpoint may not resume exactly. To resume from it, save it with DCP's default writer."
+)
+OTHER_RANKS = (
+    "Values such as {!r} differed between the {} ranks that saved them, and this job has {}, so the"
+    " resume is not exact. FP8 state is merged by taking the largest amax and the smallest scale,"
+    " and other values are the first rank's. Resume on the ranks that saved."
+)
+OTHER_MODULES = (
+    "The ranks of an amax group have loaded FP8 state for different modules, so the resume may not"
+    " be exact. {}"
+)
+OLD_STATE_DICT = (
+    "This state dict was taken before the last training step. Its weights have followed the model,"
+    " but its FP8 state (such as that of {!r}) cannot here, so it will not resume exactly. Take a"
+    " new state dict."
+)
+EVALUATED = (
+    "The resumed {} was evaluated in FP8 and stayed in eval() mode, so that evaluation went into"
+    " its scales, and now it trains. The resume is not exact. Call train() after an evaluation."
+)
+EARLY_STEP = (
+    "The optimizer has updated the FP8 weights of {}, which has not run in FP8 since the resume and"
+    " has missed scale updates, so the resume is not exact. Run every module in FP8 in the first"
+    " step, or set unused gradients to None."
+)
+ROUNDED_WEIGHTS = (
+    "FP8 weights such as {!r} are rounded anew, so the resume is not exact: {}. Save a sharded"
+    " state dict, and load it into the model's own on as many ranks."
+)
+
+
+class _Given(set[tuple[str, Moment]]):
+    """The warnings so far, each with the moment of its load or save."""
+
+
+def warn_once(
+    text: str,
+    *fields: object,
+    at: Moment | None = None,
+    category: type[Warning] = InexactResumeWarning,
+) -> None:
+    """Warn for the first module of a load or a save, and not for the thousand after it.
+
+    Loads with no FP8 pass between them count as one. `at` is their moment, if that is not now.
+    """
+    given, key = shared(_Given), (text, at or moment())
+    if key not in given:
+        warnings.warn(text.format(*fields), category, stacklevel=2)
+        given.add(key)
