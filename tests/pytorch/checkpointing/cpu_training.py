@@ -105,6 +105,12 @@ def train(model, recipe=RECIPE, seeds=range(3), **options):
     return model
 
 
+def evaluate(model, recipe=RECIPE, seed=99):
+    with torch.no_grad():
+        step(model.eval(), recipe, seed)
+    return model.train()
+
+
 def bf16_pass(model):
     for module in stateful_modules(model).values():
         begin_forward(module)
@@ -158,8 +164,8 @@ def fp8_warnings():
         yield messages
     for warning in caught:
         text = str(warning.message)
-        if "FP8" in text or "Recipe type" in text:
-            assert "Recipe type" in text or warning.category is te.InexactResumeWarning, text
+        if "FP8" in text or "Recipe type" in text or warning.category is te.InexactResumeWarning:
+            assert "ecipe" in text or warning.category is te.InexactResumeWarning, text
             messages.append(text)
 
 

@@ -21,3 +21,9 @@ def picklable_model():
     """The model of the whole-model pickles. The default initialisers cannot be pickled."""
     linear = te.Linear(16, 16, device="cpu", bias=False, init_method=torch.nn.init.normal_)
     return torch.nn.Sequential(linear, te.ops.BasicLinear(16, 16, device="cpu"))
+
+
+def tensor_parallel_model():
+    """The model of the checkpoint with tensor-parallel shards."""
+    group = torch.distributed.group.WORLD
+    return te.Linear(16, 32, parallel_mode="column", tp_group=group, device="cpu")

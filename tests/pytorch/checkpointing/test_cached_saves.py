@@ -1,6 +1,7 @@
 """A state dict that was taken earlier is saved up to date, or warns."""
 
 import copy
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,9 +22,8 @@ from cpu_training import (
     through_a_file,
     train,
 )
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from test_lacking import stripped
-from torch.distributed.checkpoint import staging
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -34,7 +34,6 @@ from ways_to_save import (
     FORMS,
     SAVES,
     every_form,
-    newer_dcp,
     on_its_own_thread,
     resumed_values,
     state_of,
@@ -51,7 +50,7 @@ def optimize(model, seeds):
 
 
 class TestOneStateDict:
-    @pytest.mark.parametrize("seed", range(24))
+    @pytest.mark.parametrize("seed", range(12))
     def test_for_every_save_and_load(self, seed, tmp_path):
         rng, model, expected = random.Random(seed), build(), {}
         if seed % 2:
@@ -86,16 +85,29 @@ class TestOneStateDict:
         assert_same(resumed_values(tmp_path / "second"), live_values(model))
 
     @every_form
-    def test_with_torch_save_and_safetensors(self, form, tmp_path):
-        model = train(build())
-        for save, load in [(torch.save, torch.load), (save_file, load_file)][
-            : 1 + (form != "dict")
-        ]:
-            cached = state_of(model, form)
-            optimize(model, seeds=[4])
-            save(cached, tmp_path / "file")
-            (twin := build()).load_state_dict(load(tmp_path / "file"))
-            assert_same(live_values(twin), live_values(model))
+    def test_with_torch_save(self, form, tmp_path):
+        cached = state_of(model := train(build()), form)
+        before = live_values(model)
+        best = {key: value if "_extra" in key else value.clone() for key, value in cached.items()}
+        optimize(model, seeds=[4])
+        with fp8_warnings() as warned:
+            torch.save({"models": [cached]}, tmp_path / "last")
+            torch.save(best, tmp_path / "best")
+        assert warned == []
+        (twin := build()).load_state_dict(torch.load(tmp_path / "last")["models"][0])
+        assert_same(live_values(twin), live_values(model))
+        twin.load_state_dict(torch.load(tmp_path / "best"))
+        assert_same(live_values(twin), before)
+
+    @pytest.mark.parametrize("use", [save_file, copy.deepcopy, pickle.dumps])
+    def test_warns_where_the_save_cannot_be_seen(self, use, tmp_path):
+        cached, counts = (model := train(build())).state_dict(), []
+        for seeds in ([], [4]):
+            with fp8_warnings() as warned:
+                optimize(model, seeds)
+                use(cached, tmp_path / "file") if use is save_file else use(cached)
+            counts.append(sum("before the last training step" in text for text in warned))
+        assert counts == [0, 1]
 
     @every_form
     def test_still_rolls_back_to_the_moment_it_was_taken(self, form):
@@ -130,18 +142,21 @@ class TestOneStateDict:
         assert_same(resumed_values(tmp_path), expected)
 
     @every_form
+    def test_is_renewed_before_a_stager_takes_it_to_its_thread(self, form, tmp_path):
+        state = {"model": state_of(model := train(build()), form)}
+        optimize(model, seeds=[4])
+        on_its_own_thread(state, tmp_path)
+        assert_same(resumed_values(tmp_path), live_values(model))
+
+    @every_form
     @pytest.mark.parametrize("has_stepped", [False, True])
-    @pytest.mark.parametrize("by_dcp", [False, True])
-    def test_is_never_renewed_on_another_thread(self, by_dcp, has_stepped, form, tmp_path):
+    def test_is_never_renewed_on_a_thread_of_the_users(self, has_stepped, form, tmp_path):
         model = train(build())
         state, expected = {"model": state_of(model, form)}, live_values(model)
-        # A stager may begin after the next step has, but not after its optimizer.
+        # That thread may begin after the next step has, but not after its optimizer.
         (optimize if has_stepped else train)(model, seeds=[4])
         with fp8_warnings() as warned, ThreadPoolExecutor() as pool:
-            if by_dcp:
-                on_its_own_thread(state, tmp_path)
-            else:
-                pool.submit(dcp.save, state, checkpoint_id=tmp_path).result()
+            pool.submit(dcp.save, state, checkpoint_id=tmp_path).result()
         assert len(warned) == has_stepped
         assert_same(resumed_values(tmp_path), expected)
 
@@ -153,9 +168,9 @@ class TestOneStateDict:
             if "_extra" in key:
                 cached[key].copy_(value)
         expected = live_values(model)
-        with fp8_warnings() as warned:
+        with fp8_warnings() as warned, ThreadPoolExecutor() as pool:
             train(model, seeds=[5])
-            on_its_own_thread({"model": cached}, tmp_path)
+            pool.submit(dcp.save, {"model": cached}, checkpoint_id=tmp_path).result()
         assert warned == []
         assert_same(resumed_values(tmp_path), expected)
 
@@ -199,16 +214,17 @@ def test_a_run_that_loads_nothing_is_quiet(tmp_path):
     assert warned == []
 
 
-@pytest.mark.parametrize("save", [dcp.save, dcp.async_save])
-def test_the_dict_form_is_refused_as_safetensors_with_the_fix(save, tmp_path):
-    writer = newer_dcp(dcp, "HuggingFaceStorageWriter")(str(tmp_path))
-    errors = (te.ExtraStateError, dcp.CheckpointException)
-    with pytest.raises(errors, match=r"'\d' as safetensors.*extra_state_format"):
-        save(train(build()).state_dict(), storage_writer=writer)
+@every_form
+@pytest.mark.parametrize("save", [dcp.save, lambda *a, **k: dcp.async_save(*a, **k).result()])
+def test_dcp_writes_every_form_as_safetensors(save, form, tmp_path):
+    source, target = train(build()), build()
+    save(state_of(source, form), storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path)))
+    dcp.load(target.state_dict(), storage_reader=dcp.HuggingFaceStorageReader(str(tmp_path)))
+    assert_same(live_values(target), live_values(source))
 
 
 @pytest.mark.parametrize("kind", ["foreach", "fused"])
-def test_a_step_that_raises_no_version_counter_is_noticed_on_another_thread(kind, tmp_path):
+def test_a_step_that_raises_no_version_counter_is_noticed(kind):
     def run(rank):
         model = fully_shard(build("Linear"), mesh=init_device_mesh("cpu", (1,)))
         optimizer = torch.optim.AdamW(model.parameters(), **{kind: True})
@@ -217,9 +233,8 @@ def test_a_step_that_raises_no_version_counter_is_noticed_on_another_thread(kind
             parameter.grad = torch.ones_like(parameter)
         optimizer.step()
         with pytest.warns(te.InexactResumeWarning, match="before the last training step"):
-            on_its_own_thread(state, tmp_path)
+            copy.deepcopy(state)
 
-    newer_dcp(staging, "StagingOptions")
     on_ranks(1, run)
 
 

@@ -48,6 +48,8 @@ BAD_STATES = {
     "no direction": (without("scale_bwd", "amax_history_bwd"), "has the slots"),
     "no recipe": (without("recipe"), "recipe is missing"),
     "mistyped margin": (with_recipe(margin="big"), "mistyped 'margin'"),
+    "unknown freeze": (changed(frozen="sometimes"), "frozen is 'sometimes'"),
+    "negative weight scale": (changed(weight_scale_inv=[-1.0]), "weight_scale_inv"),
     "bad counts": (changed(missed_updates=(0, -1)), "missed_updates"),
 }
 
@@ -73,11 +75,11 @@ def test_a_rollback_to_another_recipe_warns_once_for_each_load():
     state = train(build("Linear", "Linear"), DelayedScaling(amax_history_len=2)).state_dict()
     model = train(build("Linear", "Linear"))
     with fp8_warnings() as warned:
-        model.load_state_dict(state)
-        model.load_state_dict(state)
+        train(model).load_state_dict(state)
+        train(model).load_state_dict(state)
     assert len(warned) == 2 and "amax_history_len was 2, and is 4" in warned[0]
     assert_same(
-        live_values(model)["1.amax_history_fwd"][:2], state["1._extra_state"][1]["amax_history_fwd"]
+        live_values(model)["1.amax_history_fwd"][:2], state["1._extra_state"]["amax_history_fwd"]
     )
 
 

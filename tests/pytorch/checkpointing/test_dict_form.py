@@ -55,8 +55,8 @@ def test_the_state_is_a_dict_of_tensors_and_plain_values(kind):
 
 def test_a_module_shares_storage_only_with_itself():
     model = train(build("Linear", "Linear"))
-    expected, saved = live_values(model), model.state_dict()
-    states = {name: saved[f"{name}._extra_state"][1] for name in "01"}
+    expected = live_values(model)
+    states = {name: module.get_extra_state() for name, module in model.named_children()}
     tensors = [states["0"][key] for key in TENSOR_KEYS]
     storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for t in tensors}
     assert sum(map(len, storages.values())) == sum(tensor.nbytes for tensor in tensors)
@@ -80,9 +80,6 @@ def test_the_old_form_can_be_saved_and_loads(in_bytes_io, monkeypatch):
     if in_bytes_io:
         torch.save(content, file := io.BytesIO())
         state["_extra_state"] = file
-        # Its reader may ask for a GPU.
-        load = torch.load
-        monkeypatch.setattr(torch, "load", lambda f, map_location, **rest: load(f, "cpu", **rest))
     target.load_state_dict(state)
     assert_same(live_values(target), live_values(source))
 
@@ -96,7 +93,7 @@ def test_a_newer_format_is_refused():
 def test_a_state_that_may_be_another_ranks_warns():
     state = train(MODULES["Linear"](), DelayedScaling(reduce_amax=False)).get_extra_state()
     with pytest.warns(te.InexactResumeWarning, match="may have differed"):
-        MODULES["Linear"]().set_extra_state({**state, "world_size": 2})
+        MODULES["Linear"]().set_extra_state({**state, "world_size": 2, "rank": 1})
 
 
 def test_the_number_of_gemms_is_always_known():
@@ -119,4 +116,4 @@ def test_only_row_0_of_a_history_makes_ranks_differ(seed):
 
 def test_onnx_export_gets_tensors():
     with te.onnx_export(enabled=True):
-        assert torch.is_tensor(train(MODULES["Linear"]()).state_dict()["_extra_state"])
+        assert type(train(MODULES["Linear"]()).state_dict()["_extra_state"]) is torch.Tensor

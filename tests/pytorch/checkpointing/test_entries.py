@@ -1,8 +1,8 @@
-"""An entry of a state dict loads at any size, copies itself, and is saved as plain data."""
+"""An entry of a state dict is a tensor of bytes, whoever takes it and whatever is done with it."""
 
 import copy
 import io
-import random
+import pickle
 
 import pytest
 import torch
@@ -13,143 +13,142 @@ from cpu_training import (
     assert_same,
     build,
     dcp_load,
+    fp8_warnings,
     live_values,
     train,
 )
 from torch.utils import _pytree
-from ways_to_save import (
-    FORMS,
-    SAVES,
-    every_form,
-    on_its_own_thread,
-    resumed_values,
-    state_of,
-)
+from ways_to_save import SAVES, every_form, on_its_own_thread, resumed_values, state_of
+
+COPIES = {
+    "clone": lambda value: value.clone(),
+    "torch.clone": torch.clone,
+    "cpu": lambda value: value.detach().cpu(),
+    "to": lambda value: value.to("cpu", non_blocking=True),
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda value: pickle.loads(pickle.dumps(value)),
+}
+WRITES = {
+    "copy_": lambda targets, sources: [t.copy_(s) for t, s in zip(targets, sources)],
+    "data": lambda targets, sources: [t.data.copy_(s) for t, s in zip(targets, sources)],
+    "slice": lambda targets, sources: [t.__setitem__(..., s) for t, s in zip(targets, sources)],
+    "foreach": torch._foreach_copy_,
+}
 
 
-def saved_state(kind="Linear"):
-    return train(MODULES[kind]()).state_dict()["_extra_state"][1]
-
-
-def assert_equal_states(actual, expected):
-    assert list(actual) == list(expected)
-    for key, value in expected.items():
-        if torch.is_tensor(value):
-            assert_same([actual[key]], [value])
-        else:
-            assert actual[key] == value
-
-
+@pytest.mark.parametrize("form", ["tensor", "pickle"])
 @pytest.mark.parametrize("kind", MODULES)
-def test_a_deep_copy_is_equal_and_shares_nothing(kind):
-    state = saved_state(kind)
-    expected = {key: copy.deepcopy(value) for key, value in state.items()}
-    twin = copy.deepcopy(state)
-    for key in state.keys() & TENSOR_KEYS:
-        state[key].fill_(7)
-    state["recipe"]["margin"] = 7
-    assert_equal_states(twin, expected)
+def test_it_is_indexed_like_the_dict(kind, form):
+    module = train(MODULES[kind]())
+    entry, state = state_of(module, form)["_extra_state"], module.get_extra_state()
+    assert (entry.dtype, entry.dim()) == (torch.uint8, 1)
+    for key, value in state.items():
+        assert torch.equal(entry[key], value) if key in TENSOR_KEYS else entry[key] == value
+    with pytest.raises(KeyError):
+        entry["mine"]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_deep_copy_keeps_whatever_the_user_has_put_in(seed):
-    rng, state = random.Random(seed), saved_state()
-    changes = [
-        lambda t: t.half(),
-        lambda t: t.t(),
-        lambda t: t.sum(),
-        lambda t: t.clone().requires_grad_(),
-        lambda t: t.tolist(),
-    ]
-    for key in rng.sample(TENSOR_KEYS, rng.randint(1, 4)):
-        state[key] = rng.choice(changes)(state[key])
-    state["mine"] = [1]
-    twin = copy.deepcopy(state)
-    assert_equal_states(twin, state)
-    assert all(twin[key] is not state[key] for key in (*TENSOR_KEYS, "mine"))
+def test_the_weights_beside_it_are_plain_aliases():
+    module = train(MODULES["Linear"]())
+    alias, version = module.state_dict()["weight"], module.weight._version
+    alias.mul_(2)
+    assert type(alias) is torch.Tensor and alias.data_ptr() == module.weight.data_ptr()
+    assert module.weight._version == version + 1
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_a_deep_copy_keeps_two_references_to_one_tensor_together(order):
-    state = saved_state()
-    twin, scale = copy.deepcopy([state, state["scale_fwd"]][::order])[::order]
-    assert twin["scale_fwd"] is scale
+@pytest.mark.parametrize("keep_vars", [False, True])
+def test_it_lets_parameters_be_swapped(keep_vars):
+    module = train(MODULES["Linear"]())
+    entry = module.state_dict(keep_vars=keep_vars)["_extra_state"]
+    torch.utils.swap_tensors(module.weight, torch.nn.Parameter(torch.ones(16, 16)))
+    assert entry.numel() and module.weight.eq(1).all()
 
 
-def test_a_file_names_no_class_of_ours():
-    state, file = copy.deepcopy(saved_state()), io.BytesIO()
-    torch.save(state, file)
-    assert b"transformer_engine" not in file.getvalue()
+@pytest.mark.parametrize("duplicate", COPIES.values(), ids=COPIES)
+def test_a_copy_is_tied_to_nothing(duplicate, tmp_path):
+    state = (model := train(build())).state_dict()
+    expected = live_values(model)
+    copied = {key: duplicate(value) if "_extra" in key else value for key, value in state.items()}
+    dcp.save({"model": copied}, checkpoint_id=tmp_path / "early")
+    later = live_values(train(model, seeds=[4]))
+    dcp.save({"model": copied}, checkpoint_id=tmp_path / "late")
+    dcp.load({"model": {k: v for k, v in copied.items() if "_extra" in k}}, checkpoint_id=tmp_path / "early")
+    assert_same(live_values(model), later)
+    assert_same(resumed_values(tmp_path / "late"), expected)
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_a_copy_into_it_loads_the_module(has_trained, write):
+    source, target = train(build()), train(build(), seeds=[8] * has_trained)
+    state, saved = target.state_dict(), copy.deepcopy(source.state_dict())
+    write(list(state.values()), list(saved.values()))
+    assert_same(live_values(target), live_values(source))
+    assert_same(dict(state), dict(saved))
+
+
+def test_a_copy_into_it_leaves_the_module_alone_beside_other_weights():
+    source, target = train(build()), train(build(), seeds=[8])
+    expected = live_values(target)
+    state = {k: v if "_extra" in k else v.clone() for k, v in target.state_dict().items()}
+    WRITES["copy_"](state.values(), source.state_dict().values())
+    assert_same(live_values(target), expected)
+
+
+def test_an_average_leaves_it_as_it_is():
+    source, target = train(build()), train(build(), seeds=[8])
+    expected, state = live_values(target), target.state_dict()
+    with fp8_warnings() as warned:
+        for old, new in zip(state.values(), source.state_dict().values()):
+            old.copy_(0.9 * old + 0.1 * new)
+        target.load_state_dict(state)
+    assert_same(live_values(target), expected)
+    assert warned == []
+
+
+@every_form
+def test_a_file_holds_plain_data(form):
+    torch.save(state_of(train(build("Linear")), form), file := io.BytesIO())
+    assert b"checkpointing" not in file.getvalue()
     file.seek(0)
-    assert_equal_states(torch.load(file, weights_only=True), state)
+    value = torch.load(file, weights_only=True)["0._extra_state"]
+    assert type(value) is (tuple if form == "dict" else torch.Tensor)
 
 
-def test_tree_map_reaches_the_tensors():
-    state = saved_state()
+def test_tree_map_reaches_the_tensors_of_the_dict_form():
+    version, state = state_of(train(MODULES["Linear"]()), "dict")["_extra_state"]
     doubled = _pytree.tree_map_only(torch.Tensor, lambda t: 2 * t, state)
-    assert_equal_states(doubled, {**state, **{key: 2 * state[key] for key in TENSOR_KEYS}})
-    assert _pytree.tree_flatten_with_path(state)[0] == _pytree.tree_flatten_with_path({**state})[0]
+    assert_same([doubled[key] for key in TENSOR_KEYS], [2 * state[key] for key in TENSOR_KEYS])
+    assert version == doubled["version"] == 1
 
 
+@every_form
 @pytest.mark.parametrize("with_writer", [False, True])
-def test_async_save_has_its_own_copy_when_it_returns(with_writer, tmp_path):
-    model = train(build())
-    state, expected = model.state_dict(), live_values(model)
+def test_async_save_has_its_own_copy_when_it_returns(with_writer, form, tmp_path):
+    state = state_of(model := train(build()), form)
     target = {"checkpoint_id": tmp_path}
     if with_writer:
         target = {"storage_writer": dcp.FileSystemWriter(tmp_path)}
     saving = dcp.async_save({"model": state}, **target)
-    for key in filter(lambda key: key.endswith("_extra_state"), state):
-        state[key][1]["scale_fwd"].zero_()
+    _pytree.tree_map_only(torch.Tensor, torch.Tensor.zero_, state)
     saving.result()
-    assert_same(live_values(dcp_load(build(), tmp_path)), expected)
+    assert_same(live_values(dcp_load(build(), tmp_path)), live_values(model))
 
 
-class TestTheDefaultPlanner:
-
-    @every_form
-    @pytest.mark.parametrize("save", [*SAVES.values(), on_its_own_thread], ids=[*SAVES, "thread"])
-    def test_loads_each_form_after_each_kind_of_save(self, save, form, tmp_path):
-        model = train(build())
-        save({"model": state_of(model, form)}, tmp_path)
-        assert_same(resumed_values(tmp_path), live_values(model))
-        assert all(b"checkpointing" not in file.read_bytes() for file in tmp_path.glob("*.distcp"))
-
-    @pytest.mark.parametrize("saved", FORMS)
-    @pytest.mark.parametrize("offered", ["tensor", "pickle"])
-    def test_loads_into_a_tensor_of_another_size(self, offered, saved, tmp_path):
-        source, target = train(build()), train(build(), seeds=[8])
-        dcp.save(state_of(source, saved), checkpoint_id=tmp_path)
-        state = copy.deepcopy(state_of(target, offered))
-        dcp.load(state, checkpoint_id=tmp_path)
-        target.load_state_dict(state)
-        assert_same(live_values(target), live_values(source))
-
-    def test_is_the_only_caller_that_sees_another_size(self):
-        value = state_of(train(build("Linear")), "tensor")["0._extra_state"]
-        assert value.size() == value.shape == torch.Size([value.numel()])
-        assert type(value.size()) is torch.Size and value.size(0) == len(value)
-
-    def test_a_file_holds_a_plain_tensor(self):
-        torch.save(state_of(train(build("Linear")), "tensor"), file := io.BytesIO())
-        file.seek(0)
-        assert type(torch.load(file, weights_only=True)["0._extra_state"]) is torch.Tensor
+@every_form
+@pytest.mark.parametrize("save", [*SAVES.values(), on_its_own_thread], ids=[*SAVES, "thread"])
+def test_each_form_loads_after_each_kind_of_save(save, form, tmp_path):
+    model = train(build())
+    save({"model": state_of(model, form)}, tmp_path)
+    assert_same(resumed_values(tmp_path), live_values(model))
+    assert all(b"checkpointing" not in file.read_bytes() for file in tmp_path.glob("*.distcp"))
 
 
-class TestKnownLimits:
-    """What DCP does where the state is a tuple. Each of these is in the documentation."""
-
-    def test_an_empty_state_into_a_trained_module_is_an_error(self, tmp_path):
-        dcp.save({"model": build("Linear").state_dict()}, checkpoint_id=tmp_path)
-        with pytest.raises(dcp.CheckpointException, match="expected BytesStorageMetadata"):
-            dcp_load(train(build("Linear")), tmp_path)
-
-    def test_a_staging_cache_from_before_the_first_step_is_an_error(self):
-        from torch.distributed._state_dict_utils import CompanionMismatch, _create_cpu_state_dict
-        from torch.distributed.checkpoint.staging import BlockingAsyncStager
-
-        model, stager = build("Linear"), BlockingAsyncStager(cache_staged_state_dict=True)
-        # As its first save would, but without pinned memory.
-        stager.state_dict_cache = _create_cpu_state_dict(model.state_dict())
-        with pytest.raises(CompanionMismatch):
-            stager.stage(train(model).state_dict())
+def test_a_staging_cache_from_before_the_first_step_takes_the_state(tmp_path, monkeypatch):
+    # There is no pinned memory without a GPU.
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    model, writer = build(), dcp.FileSystemWriter(tmp_path, cache_staged_state_dict=True)
+    for seeds in ([], range(3)):
+        state = {"model": train(model, seeds=seeds).state_dict()}
+        dcp.async_save(state, storage_writer=writer).result()
+    assert_same(resumed_values(tmp_path), live_values(model))

@@ -2,19 +2,18 @@
 
 import pickle
 import random
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
 from cpu_training import (
     CUSTOM_RECIPE,
     MODULES,
     RECIPE,
     assert_same,
+    bf16_pass,
     build,
     first_forward,
     live_values,
@@ -77,17 +76,24 @@ def test_the_switch_stays_on_its_thread():
         assert torch.is_tensor(module.get_extra_state())
 
 
-def test_the_switch_reaches_the_thread_of_an_async_save(tmp_path):
-    module = train(MODULES["Linear"]())
+def test_a_module_of_megatrons_gives_the_pickle_form():
+    class Megatrons(te.GroupedLinear):
+        def sharded_state_dict(self):
+            return self.state_dict()
 
-    class Planner(dcp.DefaultSavePlanner):
-        def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):
-            assert threading.current_thread() is not threading.main_thread()
-            super().set_up_planner(module.state_dict(), storage_meta, is_coordinator)
+    bf16_pass(module := train(Megatrons(2, 16, 16, device="cpu")))
+    for value in (module.get_extra_state(), module.sharded_state_dict()["_extra_state"]):
+        assert pickle.loads(value.numpy().tobytes())["recipe"] == RECIPE
+    assert module.fp8_meta["fp8_checkpoint"]
 
-    with te.extra_state_format("tensor"):
-        metadata = dcp.async_save({}, checkpoint_id=tmp_path, planner=Planner()).result()
-    assert metadata.state_dict_metadata["_extra_state"].properties.dtype == torch.uint8
+
+@pytest.mark.parametrize("form", ["tensor", "pickle"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_bytes_that_an_export_has_cast_still_load(dtype, form):
+    source, target = train(MODULES["Linear"]()), MODULES["Linear"]()
+    with te.extra_state_format(form):
+        target.load_state_dict({key: v.to(dtype) for key, v in source.state_dict().items()})
+    assert_same(live_values(target), live_values(source))
 
 
 def test_our_own_pickle_of_a_custom_recipe_needs_no_opt_in():

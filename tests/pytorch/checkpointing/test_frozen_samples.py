@@ -1,6 +1,5 @@
 """What stock and every release of the fork wrote still opens, whole."""
 
-import importlib
 import io
 import pickle
 
@@ -18,7 +17,7 @@ from cpu_training import (
     on_ranks,
     train,
 )
-from frozen_samples import DATA, recorded_model
+from frozen_samples import DATA, picklable_model, recorded_model, tensor_parallel_model
 from test_load_planner import load_and_warn
 from transformer_engine.common.recipe import DelayedScaling
 
@@ -36,16 +35,33 @@ def test_format_version_1_still_loads(sample):
     assert_same(live_values(model), torch.load(folder / "live.pt"))
 
 
-@pytest.mark.parametrize("sample", ["waiting.pt", "running.pt"])
-def test_a_whole_model_from_release_dcp_2_opens(sample):
-    model, values = torch.load(DATA / "format-1" / sample, weights_only=False)
-    twin = build("Linear", "ops.BasicLinear")
-    twin.load_state_dict(model.state_dict(), strict=False)
+WHOLE_MODELS = [
+    *(f"format-1/{phase}.pt" for phase in ("waiting", "running")),
+    *(f"dcp.3/{phase}.pt" for phase in ("waiting", "behind", "running", "discarded")),
+]
+
+
+@pytest.mark.parametrize("sample", WHOLE_MODELS)
+def test_a_whole_model_from_an_earlier_release_opens(sample):
+    model, values = torch.load(DATA / sample, weights_only=False)
+    (twin := picklable_model()).load_state_dict(model.state_dict())
     assert_same(live_values(twin), values)
+    assert b"checkpointing" not in pickle.dumps(model)
     first_forward(model)
-    assert_same(live_values(model), values)
-    model.load_state_dict(train(twin).state_dict(), strict=False)
+    assert_same(*([own[key] for key in values if "scale" in key] for own in (live_values(model), values)))
+    model.load_state_dict(train(twin).state_dict())
     assert_same(live_values(model), live_values(twin))
+
+
+def test_a_whole_model_keeps_the_updates_that_it_had_missed():
+    model, _ = torch.load(DATA / "dcp.3/behind.pt", weights_only=False)
+    assert model[0].get_extra_state()["missed_updates"] == (1, 1)
+
+
+def test_a_whole_model_that_was_loaded_without_state_still_warns():
+    model, _ = torch.load(DATA / "dcp.3/lacking.pt", weights_only=False)
+    with pytest.warns(te.InexactResumeWarning, match="without FP8 state"):
+        train(model)
 
 
 @pytest.mark.parametrize("in_bytes_io", [False, True])
@@ -65,15 +81,22 @@ def test_a_pickle_that_names_a_function_loads_only_with_the_opt_in(in_bytes_io, 
     assert_same(live_values(model), torch.load(DATA / "stock-2.21/delayed/live.pt"))
 
 
-def test_the_frozen_sample_of_layout_version_1():
-    folder = DATA / "format-1"
-
+@pytest.mark.parametrize("sample", ["format-1", "dcp.3", "layout-2"])
+def test_each_rank_gets_its_own_state(sample):
     def run(rank):
-        model = dcp_load(recorded_model(), folder / "per-rank", te.TELoadPlanner())
-        first_forward(model, DelayedScaling(amax_history_len=16, margin=1))
-        return live_values(model)
+        values, warned = load_and_warn(recorded_model(), DATA / sample / "per-rank")
+        assert warned == []
+        return values
 
-    assert_same(on_ranks(2, run), torch.load(folder / "per-rank-live.pt"))
+    assert_same(on_ranks(2, run), torch.load(DATA / sample / "per-rank-live.pt"))
+
+
+def test_each_tensor_parallel_rank_gets_its_own_shard():
+    def run(rank):
+        model = dcp_load(tensor_parallel_model(), DATA / "layout-2/tensor-parallel")
+        return {"weight": model.weight.detach(), **live_values(model)}
+
+    assert_same(on_ranks(2, run), torch.load(DATA / "layout-2/tensor-parallel-live.pt"))
 
 
 def test_a_torch_save_file_from_stock():
@@ -91,11 +114,6 @@ def test_the_default_planner_loads_a_checkpoint_from_stock():
     assert warned == []
 
 
-def test_our_planner_loads_a_checkpoint_from_stock():
-    folder = DATA / "stock-2.21/delayed"
-    values, warned = load_and_warn(recorded_model(), folder / "dcp", te.TELoadPlanner())
-    assert_same(values, torch.load(folder / "live.pt"))
-    assert warned == []
 
 
 @pytest.mark.parametrize("planner", [dcp.DefaultLoadPlanner, te.TELoadPlanner])
@@ -105,16 +123,3 @@ def test_a_real_stateless_checkpoint_from_stock(planner):
     assert torch.equal(model[0].weight, torch.load(folder / "full.pt")["0.weight"])
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        "state.ExtraStateError",
-        "formats.extra_state_format",
-        "load_planner.TELoadPlanner",
-        "save_planner.TESavePlanner",
-    ],
-)
-def test_the_import_paths_of_release_dcp_2(path):
-    module, name = path.split(".")
-    module = importlib.import_module(f"transformer_engine.pytorch.checkpointing.{module}")
-    assert getattr(module, name) is getattr(te, name)

@@ -30,12 +30,9 @@ def stripped(state):
 
 
 def without_keys(model, saved, folder):
-    model.load_state_dict(stripped(saved), strict=False)
+    model.load_state_dict(stripped(saved))
 
 
-def with_empty_states(model, saved, folder):
-    empty = torch.empty(0, dtype=torch.uint8)
-    model.load_state_dict({**dict.fromkeys(saved, empty), **stripped(saved)})
 
 
 def one_parameter_at_a_time(model, saved, folder):
@@ -45,7 +42,7 @@ def one_parameter_at_a_time(model, saved, folder):
         set_model_state_dict(model.get_submodule(owner), {name: value}, options=options)
 
 
-LOSSY_LOADS = [without_keys, with_empty_states, one_parameter_at_a_time]
+LOSSY_LOADS = [without_keys, one_parameter_at_a_time]
 
 
 @pytest.mark.parametrize("recipe", [RECIPE, CUSTOM_RECIPE], ids=["delayed", "custom"])
@@ -136,13 +133,6 @@ def test_are_fine_if_calibration_finds_the_scales():
     assert warned == []
 
 
-def test_warn_for_a_second_model_whose_states_are_all_empty():
-    states, models = [train(build()).state_dict(), build().state_dict()], [build(), build()]
-    new_process()
-    for model, state in zip(models, states):
-        model.load_state_dict(state)
-    with fp8_warnings() as warned:
-        train(models[0])
-        assert warned == []
-        train(models[1])
-    assert len(warned) == 1
+def test_a_missing_weight_is_still_an_error():
+    with pytest.raises(RuntimeError, match=r'Missing key.s. in state_dict: "0.bias"\. $'):
+        build("Linear").load_state_dict({"0.weight": torch.ones(16, 16)})

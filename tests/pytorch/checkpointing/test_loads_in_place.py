@@ -1,5 +1,6 @@
 """FP8 state follows the weights that `dcp.load` writes in place."""
 
+import copy
 import enum
 import gc
 import weakref
@@ -148,15 +149,16 @@ class TestLoading:
         assert_same(live_values(model), before)
         assert warned == []
 
-    def test_into_copies_under_a_number_warns(self, tmp_path):
-        dcp.save({0: train(build()).state_dict()}, checkpoint_id=tmp_path)
-        state = train(build()).state_dict()
-        state = {k: v if "_extra" in k else v.clone() for k, v in state.items()}
-        with pytest.warns(te.InexactResumeWarning, match="no string"):
-            dcp.load({0: state}, checkpoint_id=tmp_path)
+    @every_form
+    def test_into_copies_under_a_number(self, form, tmp_path):
+        dcp.save({0: state_of(source := train(build()), form)}, checkpoint_id=tmp_path)
+        state = copy.deepcopy(state_of(model := train(build(), seeds=[8]), form))
+        dcp.load({0: state}, checkpoint_id=tmp_path)
+        model.load_state_dict(state)
+        assert_same(live_values(model), live_values(source))
 
     def test_decodes_and_warns_once(self, tmp_path):
-        state = train(build()).state_dict()
+        state = state_of(train(build()), "dict")
         for key in filter(lambda key: "_extra" in key, state):
             state[key][1].update(may_differ=True, world_size=2)
         dcp.save({"model": state}, checkpoint_id=tmp_path)
@@ -164,15 +166,16 @@ class TestLoading:
             first_forward(dcp_load(build(), tmp_path))
         assert len(warned) == 1
 
-    def test_a_refused_state_is_refused_at_every_pass(self, tmp_path):
-        state = train(build("Linear")).state_dict()
+    def test_after_a_refused_checkpoint(self, tmp_path):
+        state = state_of(source := train(build("Linear")), "dict")
+        dcp.save(state, checkpoint_id=tmp_path / "older")
         state["0._extra_state"][1]["scale_fwd"][0] = -1
-        dcp.save(state, checkpoint_id=tmp_path)
-        model = build("Linear")
-        dcp.load(model.state_dict(), checkpoint_id=tmp_path)
-        for _ in range(2):
-            with pytest.raises(te.ExtraStateError, match="Linear '0'.*negative"):
-                first_forward(model)
+        dcp.save(copy.deepcopy(state), checkpoint_id=tmp_path / "newest")
+        state = (model := build("Linear")).state_dict()
+        with pytest.raises(dcp.CheckpointException, match="Linear '0'.*negative"):
+            dcp.load(state, checkpoint_id=tmp_path / "newest")
+        dcp.load(state, checkpoint_id=tmp_path / "older")
+        assert_same(live_values(model), live_values(source))
 
     def test_keeps_nothing_alive(self, tmp_path):
         dcp.save({"model": train(build()).state_dict()}, checkpoint_id=tmp_path)
@@ -197,14 +200,9 @@ def partially(model, saved, folder):
     model.load_state_dict(state)
 
 
-def without_flattening(model, saved, folder):
-    dcp.save(saved, checkpoint_id=folder)
-    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
-    dcp.load(state := model.state_dict(), checkpoint_id=folder, planner=planner)
-    model.load_state_dict(state)
 
 
-@pytest.mark.parametrize("load", [in_place_without_keys, partially, without_flattening])
+@pytest.mark.parametrize("load", [in_place_without_keys, partially])
 class TestLoadsThatBringNoState:
     @pytest.mark.parametrize("recipe", [RECIPE, CUSTOM_RECIPE], ids=["delayed", "custom"])
     @pytest.mark.parametrize("rollback", [False, True])
@@ -215,18 +213,14 @@ class TestLoadsThatBringNoState:
         test_lacking.test_are_fine_if_the_run_needs_none(load, tmp_path)
 
 
-def test_warn_after_a_broadcasting_reader(tmp_path):
-    with te.extra_state_format("tensor"):
-        torch.save(train(build()).state_dict(), tmp_path / "model.pt")
+def test_a_broadcasting_reader_brings_the_state(tmp_path):
+    torch.save((source := train(build())).state_dict(), path := tmp_path / "model.pt")
 
     def run(rank):
         state = (model := build()).state_dict()
         reader, planner = BroadcastingTorchSaveReader(), DynamicMetaLoadPlanner()
-        with fp8_warnings() as warned:
-            path = tmp_path / "model.pt"
-            dcp.load(state, storage_reader=reader, planner=planner, checkpoint_id=path)
-            model.load_state_dict(state)
-            train(model)
-        return len(warned)
+        dcp.load(state, storage_reader=reader, planner=planner, checkpoint_id=path)
+        model.load_state_dict(state)
+        return live_values(model)
 
-    assert on_ranks(2, run) == [1, 1]
+    assert_same(on_ranks(2, run), [live_values(source)] * 2)

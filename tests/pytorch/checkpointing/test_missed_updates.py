@@ -12,6 +12,7 @@ from cpu_training import (
     assert_same,
     bf16_pass,
     build,
+    evaluate,
     live_values,
     new_process,
     picklable_linear,
@@ -46,21 +47,39 @@ def test_any_schedule_resumes_from_any_number_of_stops(seed):
     assert_same(run(stops=rng.sample(range(7), 4)), run(stops=[]))
 
 
-def test_rollback_warns_of_updates_that_it_cannot_replay():
-    state = train(build("Linear", "Linear")).state_dict()
+@pytest.mark.parametrize("recipe", [RECIPE, RECIPES["lambda"]], ids=["delayed", "lambda"])
+def test_a_rollback_replays_the_updates_that_the_saved_module_had_missed(recipe):
+    state = train(build("Linear", "Linear"), recipe).state_dict()
     new_process()
-    model = build("Linear", "Linear")
-    model.load_state_dict(state)
-    state = train(model, skip=["1"]).state_dict()
-    with pytest.warns(UserWarning, match="had not run since its own resume"):
-        train(model).load_state_dict(state)
+    (model := build("Linear", "Linear")).load_state_dict(state)
+    state = copy.deepcopy(train(model, recipe, skip=["1"]).state_dict())
+    expected = live_values(train(model, recipe, seeds=[5]))
+    train(model, recipe).load_state_dict(state)
+    assert_same(live_values(train(model, recipe, seeds=[5])), expected)
+
+
+@pytest.mark.parametrize("copies", [False, True])
+@pytest.mark.parametrize("recipe", [RECIPE, RECIPES["lambda"]], ids=["delayed", "lambda"])
+def test_a_teacher_is_synced_before_its_first_pass_after_the_resume(recipe, copies):
+    def go_on(student, teacher):
+        state = evaluate(train(student, recipe, [3]), recipe).state_dict()
+        teacher.load_state_dict(copy.deepcopy(state) if copies else state)
+        train(student, recipe, [4])
+        return live_values(evaluate(teacher, recipe))
+
+    models = train(build(), recipe), evaluate(build(), recipe)
+    states, expected = copy.deepcopy([model.state_dict() for model in models]), go_on(*models)
+    new_process()
+    for model, state in zip(models := (build(), build()), states):
+        model.load_state_dict(state)
+    assert_same(go_on(*models), expected)
 
 
 def test_a_long_idle_time_is_caught_up_at_once():
     model = train(build("Linear", "Linear"))
-    state = model.state_dict()
+    state = model.state_dict() | {"1._extra_state": model[1].get_extra_state()}
     expected = live_values(train(train(model, seeds=range(9), skip=["1"]), seeds=[9]))
-    state["1._extra_state"][1]["missed_updates"] = (10**15, 10**15)
+    state["1._extra_state"]["missed_updates"] = (10**15, 10**15)
     new_process()
     resumed = build("Linear", "Linear")
     resumed.load_state_dict(state)

@@ -14,12 +14,14 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
 from cpu_training import (
     CUSTOM_RECIPE,
     MODULES,
     TENSOR_KEYS,
     assert_same,
+    dcp_load,
     first_forward,
     fp8_warnings,
     live_values,
@@ -197,7 +199,7 @@ def test_no_pickle_is_run(serialize, nested, tmp_path):
     payload = Call(os.mkdir, str(tmp_path / "ran"))
     if nested:
         payload = Call(torch.storage._load_from_bytes, pickle.dumps(payload, protocol=2))
-    with pytest.raises(te.ExtraStateError, match=f"uses the global .*{OPT_IN}"):
+    with pytest.raises(te.ExtraStateError, match="damaged" if nested else f"global .*{OPT_IN}"):
         MODULES["Linear"]().set_extra_state(serialize({"scale_fwd": payload}))
     assert not (tmp_path / "ran").exists()
 
@@ -249,3 +251,33 @@ def test_hostile_input_is_refused_quickly(name):
     with pytest.raises(te.ExtraStateError):
         MODULES["Linear"]().set_extra_state(state)
     assert time.monotonic() - started < 10
+
+
+@pytest.mark.parametrize("through_dcp", [False, True])
+def test_attention_from_1_6_and_1_7(through_dcp, tmp_path):
+    def model():
+        return torch.nn.ModuleDict({"core_attention": MODULES["DotProductAttention"]()})
+
+    values = live_values(train(model()["core_attention"], RECORDED_RECIPE))
+    state = {"core_attention.fused_attention._extra_state": saved(with_scale_inv(values))}
+    target = model()
+    if through_dcp:
+        dcp.save({"model": state}, checkpoint_id=tmp_path)
+        dcp_load(target, tmp_path)
+    else:
+        target.load_state_dict(state)
+    first_forward(target, RECORDED_RECIPE)
+    assert_same(live_values(target["core_attention"]), values)
+
+
+def test_layers_that_had_no_key_up_to_1_12_load_strictly_and_quietly():
+    def model():
+        norms = te.LayerNorm(16, device="cpu"), te.RMSNorm(16, device="cpu")
+        return torch.nn.Sequential(MODULES["Linear"](), *norms, MODULES["DotProductAttention"]())
+
+    state = train(model()).state_dict()
+    state = {k: v for k, v in state.items() if "_extra_state" not in k or k.startswith("0.")}
+    with fp8_warnings() as warned:
+        (target := model()).load_state_dict(state)
+        train(target)
+    assert warned == [] and len(state) == 6

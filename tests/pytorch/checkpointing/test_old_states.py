@@ -29,4 +29,4 @@ def test_an_amax_that_was_waiting_may_have_differed_unless_it_is_a_weights(slot,
     values, module = recorded("mlp"), MODULES["LayerNormMLP"]()
     values["amax_history_fwd"][0, slot] = 1
     module.set_extra_state(pickled({"recipe": old_recipe(), **values, "extra_fp8_variables": {}}))
-    assert module._fp8_lifecycle.held.may_differ == differs
+    assert module.get_extra_state()["may_differ"] == differs

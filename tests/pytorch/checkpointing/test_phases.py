@@ -22,31 +22,12 @@ from cpu_training import (
 from transformer_engine.common.recipe import DelayedScaling, Format
 
 
-def test_the_transitions():
-    state = train(MODULES["Linear"]()).state_dict()
-    with te.autocast(recipe=RECIPE):
-        module = MODULES["Linear"]()
-    events = [
-        (lambda: bf16_pass(module), Phase.FRESH),
-        (lambda: module.load_state_dict(state), Phase.WAITING),
-        (lambda: bf16_pass(module), Phase.WAITING),
-        (lambda: first_forward(module), Phase.RUNNING),
-        (lambda: module.load_state_dict(state), Phase.RUNNING),
-        (lambda: bf16_pass(module), Phase.RUNNING),
-    ]
-    for event, phase in events:
-        event()
-        assert module._fp8_owner().phase is phase
-    assert module._fp8_awaits_pass == ()
-    assert train(MODULES["Linear"]())._fp8_owner().phase is Phase.RUNNING
-
-
-@pytest.mark.parametrize("phase", [Phase.FRESH, Phase.WAITING, Phase.RUNNING])
+@pytest.mark.parametrize("phase", ["new", "waiting", "running"])
 def test_saving_changes_nothing_in_a_module(phase):
     module = MODULES["GroupedLinear"]()
-    if phase is Phase.WAITING:
+    if phase == "waiting":
         module.load_state_dict(train(MODULES["GroupedLinear"]()).state_dict())
-    elif phase is Phase.RUNNING:
+    elif phase == "running":
         bf16_pass(train(module))
     before = [dict(vars(module)), dict(module.fp8_meta)]
     module.state_dict()

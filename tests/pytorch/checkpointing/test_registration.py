@@ -1,16 +1,20 @@
-"""Scales that no update reaches: a load mends them, and a save warns."""
+"""Which scales the updates reach: after a copy, a rollback or a change of recipe."""
 
 import copy
+import warnings
 
 import pytest
+import torch
 import transformer_engine.pytorch as te
 from cpu_training import (
+    CUSTOM_RECIPE,
     MODULES,
     RECIPE,
     assert_same,
     build,
-    fp8_warnings,
+    evaluate,
     live_values,
+    new_process,
     train,
 )
 from transformer_engine.common.recipe import Float8CurrentScaling
@@ -49,24 +53,54 @@ def test_a_load_makes_scales_update_again(into):
     assert_same(live_values(train(model, seeds=[3, 4])), expected)
 
 
-class TestScalesThatStopUpdating:
-    @pytest.mark.parametrize("kind", ["Linear", "LayerNormMLP", "GroupedLinear"])
-    def test_warn_at_the_save(self, kind):
-        model = build(kind, kind)
-        for recipe in (RECIPE, CURRENT, RECIPE):
-            train(model, recipe)
-        with fp8_warnings() as warned:
-            model.state_dict()
-        assert len(warned) == 1 and "stop being updated" in warned[0]
+@pytest.mark.parametrize("rollback", [False, True])
+@pytest.mark.parametrize("stop", [1, 2, 3])
+@pytest.mark.parametrize("first", [RECIPE, CUSTOM_RECIPE], ids=["delayed", "custom"])
+def test_a_recipe_is_switched_and_switched_back(first, stop, rollback):
+    model, schedule = build(), [first, CURRENT, RECIPE, RECIPE]
+    for recipe in schedule[:stop]:
+        train(model, recipe)
+    state = copy.deepcopy(model.state_dict())
 
-    def test_warn_before_the_return_if_the_resume_could_not_tell(self):
-        model = train(train(build("Linear", "Linear")), CURRENT, skip=["1"])
-        with pytest.warns(te.InexactResumeWarning, match="stop being updated"):
-            model.state_dict()
+    def go_on(model):
+        for recipe in schedule[stop:]:
+            train(model, recipe, seeds=[5, 6])
+        return live_values(model)
 
-    @pytest.mark.parametrize("recipes", [(RECIPE, CURRENT), (CURRENT, RECIPE)])
-    def test_are_not_a_single_change_of_recipe(self, recipes):
-        model = train(train(build(), recipes[0]), recipes[1])
-        with fp8_warnings() as warned:
-            model.state_dict()
-        assert warned == []
+    expected = go_on(model)
+    assert (expected["0.scale_fwd"] != 1).all()
+    if not rollback:
+        new_process()
+        model = build()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", te.InexactResumeWarning)
+        model.load_state_dict(state)
+        assert_same(go_on(model), expected)
+
+
+@pytest.mark.parametrize("use", [evaluate, train])
+def test_a_copy_of_a_trained_model_keeps_its_scales_after_a_resume_as_before(use):
+    def go_on(models):
+        for seed in range(3):
+            train(models[0], seeds=[seed])
+            use(models[1])
+        return live_values(models)
+
+    student = train(build("Linear", "LayerNormMLP"))
+    models = torch.nn.ModuleList([student, use(copy.deepcopy(student))])
+    state, before = copy.deepcopy(models.state_dict()), live_values(models)
+    expected = go_on(models)
+    assert_same(expected["1.0.scale_fwd"], before["1.0.scale_fwd"])
+    new_process()
+    models = torch.nn.ModuleList(build("Linear", "LayerNormMLP") for _ in range(2))
+    models.load_state_dict(state)
+    assert_same(go_on(models), expected)
+
+
+@pytest.mark.parametrize("use", [evaluate, lambda model: model], ids=["evaluated", "unused"])
+def test_a_run_trains_on_from_the_checkpoint_of_a_copy(use):
+    state = use(copy.deepcopy(train(build("Linear")))).state_dict()
+    new_process()
+    (model := build("Linear")).load_state_dict(state)
+    scales = live_values(train(model, seeds=range(10, 16)))["0.scale_fwd"]
+    assert (scales != state["0._extra_state"]["scale_fwd"]).all()

@@ -84,10 +84,10 @@ def test_state_opens_without_transformer_engine(tmp_path):
     torch.save(train(build(), RECIPES["lambda"]).state_dict(), tmp_path / "model.pt")
     script = (
         "import sys, torch; state = torch.load(sys.argv[1], weights_only=True);"
-        "assert 'transformer_engine' not in sys.modules; print(state['0._extra_state'][0])"
+        "assert 'transformer_engine' not in sys.modules; print(state['0._extra_state'].dtype)"
     )
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path / "model.pt"])
-    assert output.split() == [b"1"]
+    assert output.split() == [b"torch.uint8"]
 
 
 @pytest.mark.parametrize("recipe", [None, Float8CurrentScaling()])
@@ -104,7 +104,7 @@ def test_a_state_dict_is_a_snapshot_in_both_directions():
     for recipe in (RECIPE, CUSTOM_RECIPE):
         resumed, loaded = build(), copy.deepcopy(state)
         resumed.load_state_dict(loaded)
-        loaded["0._extra_state"][1]["scale_fwd"].zero_()
+        loaded["0._extra_state"].zero_()
         with fp8_warnings():
             first_forward(resumed, recipe)
         assert_same(live_values(resumed), expected)
@@ -143,15 +143,8 @@ def test_rollback_across_bf16_passes(validate_before_save, tmp_path):
 def test_load_then_save_changes_nothing(recipe):
     state = train(build(), recipe).state_dict()
     new_process()
-    model = build()
-    model.load_state_dict(state)
-    for key, again in model.state_dict().items():
-        if isinstance(again, tuple):
-            tensors = [name for name, value in again[1].items() if torch.is_tensor(value)]
-            assert_same([again[1].pop(n) for n in tensors], [state[key][1].pop(n) for n in tensors])
-            assert again == state[key]
-        else:
-            assert torch.equal(again, state[key])
+    (model := build()).load_state_dict(state)
+    assert_same(dict(model.state_dict()), dict(state))
 
 
 @every_recipe
@@ -196,13 +189,25 @@ def test_a_first_pass_in_inference_mode_breaks_no_later_step_or_load(loads_in_th
         assert_same(go_on(model), expected)
 
 
-@pytest.mark.parametrize("value", [None, torch.empty(0, dtype=torch.uint8), torch.Tensor()])
 @pytest.mark.parametrize("kind", ["Linear", "ops.BasicLinear"])
-def test_no_state_leaves_a_module_as_it_is(kind, value):
+def test_none_leaves_a_module_as_it_is(kind):
     module = train(MODULES[kind]())
     before = live_values(module)
-    module.set_extra_state(value)
+    module.set_extra_state(None)
     assert_same(live_values(module), before)
+
+
+@every_recipe
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_an_empty_state_gives_fresh_scales_and_no_warning(has_trained, recipe, tmp_path):
+    dcp.save({"model": (model := build()).state_dict()}, checkpoint_id=tmp_path)
+    expected = live_values(train(model, recipe))
+    if not has_trained:
+        state, model = copy.deepcopy(model.state_dict()), build()
+        model.load_state_dict(state)
+    with fp8_warnings() as warned:
+        assert_same(live_values(train(dcp_load(model, tmp_path), recipe)), expected)
+    assert warned == []
 
 
 class TestConstruction:

@@ -4,13 +4,15 @@ import copy
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
 from cpu_training import (
     MODULES,
     assert_same,
     build,
-    fp8_warnings,
+    dcp_load,
     live_values,
+    on_ranks,
     train,
 )
 from test_checks import BAD_STATES, good_state
@@ -18,6 +20,7 @@ from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     set_model_state_dict,
 )
+from torch.nn.parallel import DistributedDataParallel
 
 BAD_VALUES = {
     **BAD_STATES,
@@ -52,30 +55,61 @@ def test_a_users_hook_may_rewrite_the_state_first():
     assert_same(live_values(target), live_values(source))
 
 
-def test_dcps_placeholder_for_an_absent_key_is_a_missing_key():
-    model = build("Linear")
-    weights = {key: value for key, value in model.state_dict().items() if "_extra" not in key}
-    options = StateDictOptions(full_state_dict=True, strict=False)
-    assert set_model_state_dict(model, weights, options=options).missing_keys == ["0._extra_state"]
+@pytest.mark.parametrize("broadcasts", [False, True])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_set_model_state_dict_takes_absent_keys(is_wrapped, broadcasts):
+    weights = torch.nn.Sequential(torch.nn.Linear(16, 16)).state_dict()
+
+    def run(rank):
+        model = build("Linear")
+        wrapped = DistributedDataParallel(model) if is_wrapped else model
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcasts)
+        set_model_state_dict(wrapped, {} if broadcasts and rank else weights, options=options)
+        with pytest.warns(te.InexactResumeWarning, match="without FP8 state"):
+            train(model)
+        return model[0].weight.detach()
+
+    assert_same(on_ranks(2, run), [weights["0.weight"]] * 2)
 
 
-def test_a_subclass_may_wrap_the_state():
-    class Counting(te.Linear):
-        count = 0
+class Counting(te.Linear):
+    count = calls = 0
 
-        def get_extra_state(self):
-            return {"count": self.count, "fp8": super().get_extra_state()}
+    def get_extra_state(self):
+        return {"count": self.count, "fp8": super().get_extra_state()}
 
-        def set_extra_state(self, state):
-            self.count = state["count"]
-            super().set_extra_state(copy.deepcopy(state["fp8"]))
+    def set_extra_state(self, state):
+        self.count, self.calls = state["count"], self.calls + 1
+        super().set_extra_state(copy.deepcopy(state["fp8"]))
 
-    source, target = train(Counting(16, 16, device="cpu")), Counting(16, 16, device="cpu")
+
+class Extending(Counting):
+    def get_extra_state(self):
+        state = te.Linear.get_extra_state(self)
+        return {**state, "count": self.count} if isinstance(state, dict) else state
+
+    def set_extra_state(self, state):
+        super().set_extra_state({"count": state[1]["count"], "fp8": state})
+
+
+@pytest.mark.parametrize("cls", [Counting, Extending])
+@pytest.mark.parametrize("through_dcp", [False, True])
+def test_a_subclass_may_add_to_the_state(through_dcp, cls, tmp_path):
+    source, target = train(cls(16, 16, device="cpu")), cls(16, 16, device="cpu")
     source.count = 3
-    state = source.state_dict()
-    state["_extra_state"]["fp8"].update(may_differ=True, world_size=2)
-    with fp8_warnings() as warned:
-        target.load_state_dict(state)
+    if through_dcp:
+        dcp.save({"model": source.state_dict()}, checkpoint_id=tmp_path)
+        dcp_load(target, tmp_path)
+    else:
+        target.load_state_dict(source.state_dict())
     assert_same(live_values(target), live_values(source))
-    assert (target.count, len(warned)) == (3, 1)
-    assert not target._load_state_dict_pre_hooks
+    assert (target.count, target.calls) == (3, 1)
+
+
+def test_a_subclass_must_be_given_its_state(tmp_path):
+    weights, target = torch.nn.Linear(16, 16).state_dict(), Counting(16, 16, device="cpu")
+    with pytest.raises(RuntimeError, match='Missing key.*"_extra_state"'):
+        target.load_state_dict(weights)
+    dcp.save({"model": weights}, checkpoint_id=tmp_path)
+    with pytest.raises(dcp.CheckpointException, match="Missing key.*_extra_state"):
+        dcp_load(target, tmp_path)

@@ -1,7 +1,6 @@
 """The forms and the kinds of save that the tests of state dicts go through."""
 
 import pytest
-import torch
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
 from cpu_training import (
@@ -20,14 +19,10 @@ FORMS = ["dict", "tensor", "pickle"]
 every_form = pytest.mark.parametrize("form", FORMS)
 
 
-def newer_dcp(module, name):
-    if not hasattr(module, name):
-        pytest.skip(f"torch {torch.__version__} has no {name}")
-    return getattr(module, name)
 
 
 def on_its_own_thread(state, folder):
-    options = newer_dcp(staging, "StagingOptions")(False, False, True, False)
+    options = staging.StagingOptions(False, False, True, False)
     stager = staging.DefaultStager(options)
     dcp.async_save(state, checkpoint_id=folder, async_stager=stager).upload_completion.result()
 

@@ -1,0 +1,157 @@
+"""Plain tensors that are shards, and not copies, come back to the rank that saved them."""
+
+import copy
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformer_engine.pytorch as te
+from cpu_training import assert_same, fp8_warnings, live_values, on_ranks, train
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+from ways_to_save import SAVES
+
+
+def split_layers(group):
+    split = {"tp_group": group, "device": "cpu"}
+    return torch.nn.Sequential(
+        te.Linear(16, 64, parallel_mode="column", **split),
+        te.Linear(64, 16, parallel_mode="row", **split),
+        te.LayerNormMLP(16, 96, set_parallel_mode=True, **split),
+        te.ops.BasicLinear(
+            16, 48, tensor_parallel_mode="column", tensor_parallel_group=group, device="cpu"
+        ),
+    )
+
+
+def experts(_):
+    return te.GroupedLinear(2, 16, 16, device="cpu")
+
+
+def trained(build, group, seed, mesh=None):
+    torch.manual_seed(seed)
+    model = train(build(group), seeds=[seed], group=group)
+    model = fully_shard(model, mesh=mesh) if mesh else model
+    optimizer = torch.optim.Adam(model.parameters())
+    for weight in model.parameters():
+        weight.grad = weight.detach() * 3 + seed
+    optimizer.step()
+    return model, optimizer
+
+
+def values_of(model, optimizer):
+    weights = [*model.parameters(), *(state["exp_avg"] for state in optimizer.state.values())]
+    return [w.to_local() if isinstance(w, DTensor) else w for w in weights], live_values(model)
+
+
+def state_of(model, optimizer):
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+
+def assert_loads(run, folder, expected):
+    with fp8_warnings() as warned:
+        dcp.load(state_of(*run), checkpoint_id=folder)
+    assert_same(values_of(*run), expected)
+    assert warned == []
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_with_their_moments_in_every_kind_of_save(build, tmp_path):
+    def run(rank):
+        saved = trained(build, dist.group.WORLD, rank)
+        ways = {**SAVES, "copied": lambda state, path: SAVES["sync"](copy.deepcopy(state), path)}
+        for name, save in ways.items():
+            save(state_of(*saved), tmp_path / name)
+            assert_loads(trained(build, dist.group.WORLD, 9), tmp_path / name, values_of(*saved))
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_under_fsdp2(build, tmp_path):
+    def run(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+        group = mesh["model"].get_group()
+        saved = trained(build, group, rank % 2, mesh["data"])
+        dcp.save(state_of(*saved), checkpoint_id=tmp_path)
+        assert_loads(trained(build, group, 9, mesh["data"]), tmp_path, values_of(*saved))
+
+    on_ranks(4, run)
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_an_optimizer_that_is_saved_alone(build, tmp_path):
+    def run(rank):
+        saved, loaded = (trained(build, dist.group.WORLD, seed) for seed in (rank, 9))
+        dcp.save(copy.deepcopy(saved[1].state_dict()), checkpoint_id=tmp_path)
+        dcp.load(loaded[1].state_dict(), checkpoint_id=tmp_path)
+        assert_same(loaded[1].state_dict()["state"], saved[1].state_dict()["state"])
+
+    on_ranks(2, run)
+
+
+def test_with_more_data_parallel_ranks_and_no_other_tensor_parallel_size(tmp_path):
+    def save(rank):
+        dcp.save(state_of(*(saved := trained(split_layers, dist.group.WORLD, rank))), checkpoint_id=tmp_path)
+        return values_of(*saved)
+
+    def load(rank):
+        assert_loads(trained(split_layers, dist.new_subgroups(2)[0], 9), tmp_path, saved[rank % 2])
+        with pytest.raises(dcp.CheckpointException, match="'model.0.weight'.*group of 2 ranks"):
+            dcp.load(state_of(*trained(split_layers, dist.group.WORLD, 9)), checkpoint_id=tmp_path)
+
+    saved = on_ranks(2, save)
+    on_ranks(4, load)
+
+
+def test_a_group_that_is_not_set_yet_is_named_as_the_fix(tmp_path):
+    def run(rank):
+        layers = [te.Linear(16, 32, parallel_mode="column", tp_size=2, device="cpu") for _ in "ab"]
+        layers[0].set_tensor_parallel_group(dist.group.WORLD)
+        dcp.save(layers.pop(0).state_dict(), checkpoint_id=tmp_path)
+        gc.collect()
+        with pytest.raises(dcp.CheckpointException, match="call set_tensor_parallel_group"):
+            dcp.load(layers[0].state_dict(), checkpoint_id=tmp_path)
+
+    on_ranks(2, run)
+
+
+def test_experts_on_another_number_of_ranks_warn(tmp_path):
+    on_ranks(2, lambda rank: dcp.save(state_of(*trained(experts, None, rank)), checkpoint_id=tmp_path))
+    with pytest.warns(te.InexactResumeWarning, match="'model.weight0' differed between the 2"):
+        dcp.load(state_of(*trained(experts, None, 9)), checkpoint_id=tmp_path)
+
+
+def test_keys_of_the_users_own_still_work(tmp_path):
+    def run(rank):
+        saved, loaded = (trained(split_layers, dist.group.WORLD, seed) for seed in (rank, 9))
+        dcp.save({f"tp{rank}": state_of(*saved)}, checkpoint_id=tmp_path)
+        dcp.load({f"tp{rank}": state_of(*loaded)}, checkpoint_id=tmp_path)
+        assert_same(values_of(*loaded), values_of(*saved))
+
+    on_ranks(2, run)
+
+
+def test_copies_and_what_is_not_ours_are_stored_as_on_stock(tmp_path):
+    class Sharded(torch.Tensor):
+        """Tells DCP of its shards itself, as a CheckpointableTensor does."""
+
+        def __create_write_items__(self, fqn, _):
+            return shard.__create_write_items__(fqn, shard)
+
+        def __get_tensor_shard__(self, _):
+            return shard.to_local()
+
+    def run(rank):
+        nonlocal shard
+        values = torch.full((16, 16), float(rank))
+        shard = DTensor.from_local(values, init_device_mesh("cpu", (2,)), [Shard(0)])
+        state = state_of(*trained(experts, None, 0))
+        state |= {"state": {"mine": torch.full((3, 3), rank)}, "own": values.as_subclass(Sharded)}
+        keys = dcp.save(state, checkpoint_id=tmp_path).state_dict_metadata
+        assert "own" in keys and not any("@" in key for key in keys)
+
+    shard = None
+    on_ranks(2, run)
