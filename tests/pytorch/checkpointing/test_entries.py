@@ -144,9 +144,7 @@ def test_each_form_loads_after_each_kind_of_save(save, form, tmp_path):
     assert all(b"checkpointing" not in file.read_bytes() for file in tmp_path.glob("*.distcp"))
 
 
-def test_a_staging_cache_from_before_the_first_step_takes_the_state(tmp_path, monkeypatch):
-    # There is no pinned memory without a GPU.
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+def test_a_staging_cache_from_before_the_first_step_takes_the_state(tmp_path):
     model, writer = build(), dcp.FileSystemWriter(tmp_path, cache_staged_state_dict=True)
     for seeds in ([], range(3)):
         state = {"model": train(model, seeds=seeds).state_dict()}

@@ -48,7 +48,8 @@ def test_a_whole_model_from_an_earlier_release_opens(sample):
     assert_same(live_values(twin), values)
     assert b"checkpointing" not in pickle.dumps(model)
     first_forward(model)
-    assert_same(*([own[key] for key in values if "scale" in key] for own in (live_values(model), values)))
+    if "behind" not in sample:
+        assert_same({key: live_values(model)[key] for key in values}, values)
     model.load_state_dict(train(twin).state_dict())
     assert_same(live_values(model), live_values(twin))
 

@@ -213,14 +213,15 @@ class TestLoadsThatBringNoState:
         test_lacking.test_are_fine_if_the_run_needs_none(load, tmp_path)
 
 
-def test_a_broadcasting_reader_brings_the_state(tmp_path):
-    torch.save((source := train(build())).state_dict(), path := tmp_path / "model.pt")
+def test_a_broadcasting_reader_cannot_fill_an_empty_entry_and_that_warns(tmp_path):
+    torch.save(train(build()).state_dict(), path := tmp_path / "model.pt")
 
     def run(rank):
         state = (model := build()).state_dict()
         reader, planner = BroadcastingTorchSaveReader(), DynamicMetaLoadPlanner()
         dcp.load(state, storage_reader=reader, planner=planner, checkpoint_id=path)
         model.load_state_dict(state)
-        return live_values(model)
+        with pytest.warns(te.InexactResumeWarning, match="without FP8 state"):
+            train(model)
 
-    assert_same(on_ranks(2, run), [live_values(source)] * 2)
+    on_ranks(2, run)

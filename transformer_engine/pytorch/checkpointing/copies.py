@@ -9,7 +9,7 @@ from typing import Any
 
 from .activity import counts
 from .buffers import Meta
-from .catch_up import BACKLOG, POSITIONS, VACATED, Backlog, Clock
+from .catch_up import BACKLOG, POSITIONS, VACATED, Backlog, Clock, freeze, has_place
 from .layer_state import LayerState, Load, Status, layers
 from .state import FP8State, Values
 
@@ -58,7 +58,10 @@ def restore_status(module: Any) -> None:
     for meta in own.metas():
         for key in ("missed_updates", "registered_scale"):
             meta.pop(key, None)
-    status.is_copy = not status.frozen and any(POSITIONS in meta for meta in own.metas())
+        # Its positions in the global buffers are the original's.
+        if POSITIONS in meta and not has_place(meta):
+            freeze(meta)
+            status.is_copy = not status.frozen
     if "waiting" in plain:
         status.waiting = FP8State.from_dict(plain["waiting"])
     if plain.get("lacks_state"):

@@ -94,9 +94,9 @@ class Link:
         self.renew()
 
 
-_ALIASING = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
-_COPYING = (Tensor.clone, torch.clone, Tensor.cpu, Tensor.to)
-_READING = (*_COPYING, Tensor.data_ptr, Tensor.numpy)
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_COPYING = ("clone", "cpu", "to")
+_READING = (*_COPYING, "copy_", "data_ptr", "numpy")
 
 
 class Entry(Tensor):
@@ -119,25 +119,23 @@ class Entry(Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if func is torch._foreach_copy_:
+        name, own = getattr(func, "__name__", ""), args[0] if args else None
+        if name == "_foreach_copy_":
             return [target.copy_(source) for target, source in zip(*args[:2])]
-        own = args[0] if args else None
         if isinstance(own, Entry):
-            if func in _ALIASING:
+            if name == "detach" or func == _DATA:
                 return own
-            if func is Tensor.copy_ and len(args) > 1:
+            if name == "copy_" and len(args) > 1:
                 return own._write(args[1])
-            if func is Tensor.__setitem__ and (args[1] is ... or _is_whole(args[1])):
-                if isinstance(args[2], Tensor):
-                    return own._write(args[2])
-            if func is Tensor.__getitem__ and isinstance(args[1], str):
+            if name == "__setitem__" and _is_whole(args[1]) and isinstance(args[2], Tensor):
+                return own._write(args[2])
+            if name == "__getitem__" and isinstance(args[1], str):
                 return (state.to_dict() if (state := decode(own)) else {})[args[1]]
-        if func in _READING or func is Tensor.copy_:
-            if link := link_of(args[-1] if func is Tensor.copy_ else own):
-                link.warn_if_behind()
+        for link in filter(None, map(link_of, args)) if name in _READING else ():
+            link.warn_if_behind()
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
-            if func in _COPYING and isinstance(own, Entry) and result.dtype == torch.uint8:
+            if name in _COPYING and isinstance(own, Entry) and result.dtype == torch.uint8:
                 # A new object, also where `cpu` gives the same one.
                 result = result.as_subclass(cls)
                 result.te_suffix, result.is_absent = own.te_suffix, own.is_absent
@@ -211,7 +209,7 @@ _pytree.register_pytree_node(
 
 
 def _is_whole(index: object) -> bool:
-    return isinstance(index, slice) and index == slice(None)
+    return index is ... or (isinstance(index, slice) and index == slice(None))
 
 
 def first_parameter(module: torch.nn.Module) -> Tensor | None:

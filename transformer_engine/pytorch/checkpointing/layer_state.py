@@ -492,7 +492,7 @@ class LayerState(abc.ABC):
             return
         self._warn_if_state_is_needed()
         metas = self.metas()
-        if status.is_copy and not catch_up.has_place(metas[0]):
+        if status.is_copy:
             status.frozen = "always" if trains else status.frozen or "until_trained"
         elif status.frozen == "until_trained" and trains:
             status.frozen = None

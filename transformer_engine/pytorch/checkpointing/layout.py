@@ -51,6 +51,7 @@ class Layout:
     copies: dict[str, dict[int, str]] = dataclasses.field(default_factory=dict)
     # For each key that is split: the suffixes of its shards.
     shards: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    version: int = 2
 
     @classmethod
     def read(cls, keys: Iterable[str], planner_data: object = None) -> Layout:
@@ -75,12 +76,13 @@ class Layout:
                 for number, ranks in enumerate(groups):
                     stored = f"{GROUPS_KEY}.{key}.{number}" if number else key
                     copies[key].update(dict.fromkeys(ranks, stored))
+            return cls(world_size, dict(copies), version=1)
         return cls(world_size, dict(copies), dict(shards))
 
     @functools.cached_property
     def has_every_rank(self) -> bool:
         """Whether each rank of the job has keys of its own."""
-        return len(set().union(*self.copies.values())) == self.world_size
+        return self.version == 1 or len(set().union(*self.copies.values())) == self.world_size
 
     def sources(self, key: str, rank: int, world_size: int) -> list[str]:
         """The key of a rank's own value, or of every rank's if the job has other ranks."""

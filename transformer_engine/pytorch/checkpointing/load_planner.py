@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, ReadItem
 from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+from torch.distributed.checkpoint.format_utils import DynamicMetaLoadPlanner
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     MetadataIndex,
@@ -85,6 +86,9 @@ class TELoadPlanner(DefaultLoadPlanner):
         for key, value in self.state_dict.items():
             sources = self._sources(key, value, reading.layout, shards)
             if _is_state(key, value):
+                # That planner takes the checkpoint's sizes from the state dict.
+                if isinstance(self, DynamicMetaLoadPlanner) and not len(value):  # type: ignore[arg-type]
+                    sources = []
                 if sources or _may_be_absent(value):
                     reading.sources[key], masked[key] = sources, BytesStorageMetadata()
             elif sources:
@@ -215,7 +219,8 @@ class TELoadPlanner(DefaultLoadPlanner):
     def _value(self, key: str, sources: list[str], reading: _Reading) -> object:
         """The state for a key, or None if the checkpoint has none."""
         values = [reading.values[source] for source in sources]
-        if len(values) < 2:
+        # In layout 1, a rank's own copy does not say that it is.
+        if len(values) < 2 and not (reading.layout.version == 1 and key in reading.layout.copies):
             return values[0] if values else None
         try:
             return merged_state(values, key, reading.layout)

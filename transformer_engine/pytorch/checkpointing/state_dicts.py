@@ -70,35 +70,33 @@ def _is_absent(value: object) -> bool:
 
 def add_entry(own: LayerState, state_dict: StateDict, prefix: str) -> None:
     """Called when a layer has put its weights and its extra state into a state dict."""
-    key, form = prefix + EXTRA_STATE, _form(own)
-    if key not in state_dict or is_in_onnx_export_mode():
-        return
-    may_be_foreign = has_own_extra_state(type(own.module))
+    key = prefix + EXTRA_STATE
+    if key in state_dict and not is_in_onnx_export_mode():
+        state_dict[key] = _as_entry(state_dict[key], own, state_dict, prefix)
 
-    def as_entry(value: Any) -> Any:
-        entry: Entry | DictEntry
-        if is_native(value):
-            is_ours = not may_be_foreign or value.keys() <= ALL_KEYS
-            if form == "dict" or not is_ours:
-                entry = DictEntry(value)
-            else:
-                entry = to_tensor(FP8State.from_dict(value)).as_subclass(Entry)
-        elif type(value) is torch.Tensor and value.dtype == torch.uint8 and value.dim() == 1:
-            is_ours = not may_be_foreign or not value.numel()
-            entry = value.as_subclass(Entry)
-        elif type(value) is dict:
-            # A subclass may nest the state in one of its own.
-            return {name: as_entry(item) for name, item in value.items()}
+
+def _as_entry(value: object, own: LayerState, state_dict: StateDict, prefix: str) -> object:
+    entry: Entry | DictEntry
+    form, is_ours = _form(own), not has_own_extra_state(type(own.module))
+    if is_native(value):
+        is_ours = is_ours or value.keys() <= ALL_KEYS
+        if form == "dict" or not is_ours:
+            entry, form = DictEntry(value), "dict"
         else:
-            return value
-        entry.te_suffix = suffix_for(own.module) or ""
-        if is_ours and own.delayed_slot_counts():
-            weight = _weight_beside(own.module, state_dict, prefix)
-            renewed = "dict" if isinstance(entry, DictEntry) else form
-            entry.link = Link(own, prefix[:-1], renewed or "tensor", weight)
-        return (value["version"], entry) if isinstance(entry, DictEntry) else entry
-
-    state_dict[key] = as_entry(state_dict[key])
+            entry = to_tensor(FP8State.from_dict(value)).as_subclass(Entry)
+    elif type(value) is torch.Tensor and value.dtype == torch.uint8 and value.dim() == 1:
+        is_ours = is_ours or not value.numel()
+        entry, form = value.as_subclass(Entry), "pickle" if form == "pickle" else "tensor"
+    elif type(value) is dict:
+        # A subclass may nest the state in one of its own.
+        return {name: _as_entry(item, own, state_dict, prefix) for name, item in value.items()}
+    else:
+        return value
+    entry.te_suffix = suffix_for(own.module) or ""
+    if is_ours and own.delayed_slot_counts():
+        weight = _weight_beside(own.module, state_dict, prefix)
+        entry.link = Link(own, prefix[:-1], form or "tensor", weight)
+    return (entry["version"], entry) if isinstance(entry, DictEntry) else entry
 
 
 def _weight_beside(
@@ -107,8 +105,8 @@ def _weight_beside(
     for name, parameter in module._parameters.items():
         if parameter is not None:
             return state_dict.get(prefix + name)
-    earlier = (value for value in reversed(state_dict.values()) if entry_in(value) is None)
-    return next((value for value in earlier if isinstance(value, torch.Tensor)), None)
+    earlier = (value for value in reversed(state_dict.values()) if isinstance(value, torch.Tensor))
+    return next((value for value in earlier if value.is_floating_point()), None)
 
 
 class _Call:

@@ -77,12 +77,13 @@ class Shards:
 
     def stored_suffix(self, key: str, value: object, own: str, stored: Collection[str]) -> str:
         """Which of a checkpoint's shards is for a value. `own` is its suffix, if it knows one."""
-        for suffix in (own, self.suffix(value), *sorted(self.suffixes)):
+        known = own or self.suffix(value)
+        for suffix in [known] if known else sorted(self.suffixes):
             if suffix in stored:
                 return suffix
         size = next(iter(stored)).rpartition("of")[2]
         raise ExtraStateError(
             f"Cannot load {key!r}: it was saved in shards by a tensor-parallel group of {size}"
-            " ranks, and this rank has no layer in such a group. Build the model with that"
+            " ranks, and this layer is in no such group. Build the model with that"
             " tensor-parallel size, and call set_tensor_parallel_group before the load."
         )
