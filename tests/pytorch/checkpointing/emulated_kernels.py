@@ -35,9 +35,13 @@ def kernel(function, name=None):
     return function
 
 
+def _memory(buffer):
+    """A kernel ignores strides, and leaves the version counter alone."""
+    return buffer.data.as_strided((buffer.numel(),), (1,)).view(buffer.shape)
+
+
 def _write(buffer, values):
-    # Through `data`, as a kernel leaves the version counter alone.
-    buffer.data.copy_(values.reshape(buffer.shape))
+    _memory(buffer).copy_(values.reshape(buffer.shape))
     return buffer
 
 
@@ -49,7 +53,7 @@ def _read(tensor, columnwise=False):
     data = tensor._data
     if columnwise:
         assert not tensor._transpose_invalid, "The operand is missing column-wise usage."
-        data = tensor._transpose.movedim(0, -1).contiguous()
+        data = _memory(tensor._transpose).movedim(0, -1).contiguous()
     return data.view(DTYPES[int(tensor._fp8_dtype)]).float() * tensor._scale_inv.reshape(())
 
 

@@ -72,7 +72,10 @@ def test_a_copy_is_tied_to_nothing(duplicate, tmp_path):
     dcp.save({"model": copied}, checkpoint_id=tmp_path / "early")
     later = live_values(train(model, seeds=[4]))
     dcp.save({"model": copied}, checkpoint_id=tmp_path / "late")
-    dcp.load({"model": {k: v for k, v in copied.items() if "_extra" in k}}, checkpoint_id=tmp_path / "early")
+    dcp.load(
+        {"model": {k: v for k, v in copied.items() if "_extra" in k}},
+        checkpoint_id=tmp_path / "early",
+    )
     assert_same(live_values(model), later)
     assert_same(resumed_values(tmp_path / "late"), expected)
 

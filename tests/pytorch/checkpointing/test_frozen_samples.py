@@ -115,12 +115,8 @@ def test_the_default_planner_loads_a_checkpoint_from_stock():
     assert warned == []
 
 
-
-
 @pytest.mark.parametrize("planner", [dcp.DefaultLoadPlanner, te.TELoadPlanner])
 def test_a_real_stateless_checkpoint_from_stock(planner):
     folder, model = DATA / "stock-2.21/current", recorded_model()
     assert load_and_warn(model, folder / "dcp", planner()) == ({}, [])
     assert torch.equal(model[0].weight, torch.load(folder / "full.pt")["0.weight"])
-
-

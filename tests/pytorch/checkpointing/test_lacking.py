@@ -33,8 +33,6 @@ def without_keys(model, saved, folder):
     model.load_state_dict(stripped(saved))
 
 
-
-
 def one_parameter_at_a_time(model, saved, folder):
     for key, value in stripped(saved).items():
         owner, _, name = key.rpartition(".")

@@ -200,8 +200,6 @@ def partially(model, saved, folder):
     model.load_state_dict(state)
 
 
-
-
 @pytest.mark.parametrize("load", [in_place_without_keys, partially])
 class TestLoadsThatBringNoState:
     @pytest.mark.parametrize("recipe", [RECIPE, CUSTOM_RECIPE], ids=["delayed", "custom"])

@@ -94,7 +94,9 @@ def test_each_rank_gets_its_own_state_in_every_form_and_kind_of_save(cause, tmp_
 
 def test_ranks_that_agree_store_one_state_and_load_on_any_number(tmp_path):
     expected, _ = save_on_ranks(2, tmp_path, "none")
-    assert not any("@" in key for key in dcp.FileSystemReader(tmp_path).read_metadata().planner_data)
+    assert not any(
+        "@" in key for key in dcp.FileSystemReader(tmp_path).read_metadata().planner_data
+    )
     for values, warned in load_on_ranks(3, tmp_path):
         assert_same(values, expected)
         assert warned == []
@@ -299,7 +301,9 @@ def test_safetensors_open_and_the_save_warns_if_ranks_differ(planner, tmp_path):
             state, folder = train_apart(rank, cause).state_dict(), tmp_path / cause
             writer = dcp.HuggingFaceStorageWriter(str(folder))
             with fp8_warnings() as warned:
-                dcp.save(state, storage_writer=writer, planner=planner(dedup_save_to_lowest_rank=True))
+                dcp.save(
+                    state, storage_writer=writer, planner=planner(dedup_save_to_lowest_rank=True)
+                )
             (file,) = folder.glob("*.safetensors")
             assert load_file(file).keys() == state.keys()
             counts.append(len(warned))

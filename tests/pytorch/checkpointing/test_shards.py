@@ -94,7 +94,10 @@ def test_an_optimizer_that_is_saved_alone(build, tmp_path):
 
 def test_with_more_data_parallel_ranks_and_no_other_tensor_parallel_size(tmp_path):
     def save(rank):
-        dcp.save(state_of(*(saved := trained(split_layers, dist.group.WORLD, rank))), checkpoint_id=tmp_path)
+        dcp.save(
+            state_of(*(saved := trained(split_layers, dist.group.WORLD, rank))),
+            checkpoint_id=tmp_path,
+        )
         return values_of(*saved)
 
     def load(rank):
@@ -119,7 +122,11 @@ def test_a_group_that_is_not_set_yet_is_named_as_the_fix(tmp_path):
 
 
 def test_experts_on_another_number_of_ranks_warn(tmp_path):
-    on_ranks(2, lambda rank: dcp.save(state_of(*trained(experts, None, rank)), checkpoint_id=tmp_path))
+    def save(rank):
+        saved = trained(experts, None, rank)
+        dcp.save(state_of(*saved), checkpoint_id=tmp_path)
+
+    on_ranks(2, save)
     with pytest.warns(te.InexactResumeWarning, match="'model.weight0' differed between the 2"):
         dcp.load(state_of(*trained(experts, None, 9)), checkpoint_id=tmp_path)
 

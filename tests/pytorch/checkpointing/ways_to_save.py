@@ -19,8 +19,6 @@ FORMS = ["dict", "tensor", "pickle"]
 every_form = pytest.mark.parametrize("form", FORMS)
 
 
-
-
 def on_its_own_thread(state, folder):
     options = staging.StagingOptions(False, False, True, False)
     stager = staging.DefaultStager(options)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
@@ -121,3 +122,51 @@ def test_a_compiled_model_resumes():
     batch = torch.randn(32, 32, device="cuda")
     with torch.no_grad(), te.autocast(recipe=RECIPE):
         assert torch.equal(torch.compile(target, backend="eager")(batch), source(batch))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16])
+def test_moments_of_low_precision_come_back_as_they_were(dtype):
+    def optimizer():
+        weights = [torch.nn.Parameter(torch.randn(16, 16, device="cuda")) for _ in range(200)]
+        return te.optimizers.FusedAdam(weights, exp_avg_dtype=dtype, exp_avg_sq_dtype=dtype)
+
+    source, target = optimizer(), optimizer()
+    # The first weight stays idle, and its moments zero.
+    for weight in source.param_groups[0]["params"][1:]:
+        weight.grad = torch.randn_like(weight)
+    source.step()
+    state = source.state_dict()
+    expected = copy.deepcopy(state["state"])
+    target.load_state_dict(state)
+    torch.testing.assert_close(target.state_dict()["state"], expected, rtol=0, atol=0)
+    torch.testing.assert_close(state["state"], expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("writer_stages", [False, True])
+def test_a_grouped_weight_is_saved_asynchronously(writer_stages, tmp_path, monkeypatch):
+    monkeypatch.setenv("NVTE_GROUPED_LINEAR_SINGLE_PARAM", "1")
+    options = {"single_grouped_weight": True, "single_grouped_bias": True}
+    source, target = (te.GroupedLinear(2, 32, 32, **options) for _ in range(2))
+    source.bias.rowwise_data.normal_()
+    place = {"storage_writer": dcp.FileSystemWriter(tmp_path)} if writer_stages else {}
+    dcp.async_save(source.state_dict(), checkpoint_id=tmp_path, **place).result()
+    dcp.load(state := target.state_dict(), checkpoint_id=tmp_path)
+    target.load_state_dict(state)
+    for loaded, saved in zip(target.parameters(), source.parameters(), strict=True):
+        assert torch.equal(loaded.rowwise_data, saved.rowwise_data)
+
+
+@pytest.mark.parametrize("loads", [False, True])
+def test_current_scaling_compiles_as_one_graph(loads):
+    model, recipe = te.Linear(32, 32, params_dtype=torch.bfloat16), Float8CurrentScaling()
+    if loads:
+        model.load_state_dict(te.Linear(32, 32).state_dict())
+    batch = torch.randn(32, 32, device="cuda", dtype=torch.bfloat16)
+
+    def forward(x):
+        with te.autocast(recipe=recipe):
+            return model(x)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(forward, fullgraph=True, backend="eager")(batch)
+    assert torch.equal(compiled, forward(batch))

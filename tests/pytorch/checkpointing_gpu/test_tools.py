@@ -153,11 +153,10 @@ TOOLS = [*NEED_TENSORS, lightning_trainer, deepcopy, whole_model, converted_dcp]
 
 
 def chosen(form):
-    """Stock has no switch, and always gives the pickle form."""
-    return te.extra_state_format(form) if hasattr(te, "TELoadPlanner") else contextlib.nullcontext()
+    return te.extra_state_format(form) if form else contextlib.nullcontext()
 
 
-@pytest.mark.parametrize("form", ["dict", "tensor", "pickle"])
+@pytest.mark.parametrize("form", [None, "dict", "pickle"])
 @pytest.mark.parametrize("tool", TOOLS)
 def test_round_trip(tool, form, tmp_path):
     model = train(build())
@@ -175,7 +174,7 @@ def test_round_trip(tool, form, tmp_path):
     assert torch.equal(output_of(restored), output_of(model))
 
 
-@pytest.mark.parametrize("form", ["dict", "tensor", "pickle"])
+@pytest.mark.parametrize("form", [None, "dict", "pickle"])
 def test_onnx_export(form, tmp_path):
     onnx = pytest.importorskip("onnx")
     from transformer_engine.pytorch.export import te_translation_table

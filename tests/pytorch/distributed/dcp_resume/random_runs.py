@@ -55,9 +55,11 @@ EVENTS = {
     "train in bf16": 1,
     "validate in bf16": 1,
     "validate": 2,
+    "validate in train mode": 1,
     "validate in inference mode": 1,
     "validate with gradients": 1,
-    "switch recipe": 0.5,
+    "switch recipe": 0.7,
+    "sync teacher": 1,
 }
 SAVES = ("sync", "async", "staged by the writer", "cached", "whole")
 
@@ -76,17 +78,17 @@ class Plan:
     stop: int
     save: str
     form: str | None
-    planners: bool
     # The resume
     calls_load_state_dict: bool
     optimizer_first: bool
-    before: str | None  # what has run before the load: "another module" or "the model"
+    before: str | None  # what has run before the load: "another module", "the model" or "the run"
 
 
 def draw(seed, ranks):
     rng = random.Random(seed)
     recipe = rng.choices([*RECIPES], [5, 2, 1, 1, 2, 2, 1, 1])[0]
-    fp8_weights = recipe != "custom" and rng.random() < 0.3
+    # FSDP2 cannot gather uneven shards of FP8 weights.
+    fp8_weights = ranks != 3 and rng.random() < 0.3
     layers = rng.choices([*LAYERS], [3, 2, 3, 3, 1, 3], k=rng.randint(2, 3))
     reshard = rng.choice([True, True, False, *[None, None] * (ranks == 1)])
     events = []
@@ -104,15 +106,14 @@ def draw(seed, ranks):
         on_meta_device=reshard is not None and "ops" not in layers and rng.random() < 0.5,
         fused_adam=fp8_weights and (reshard is not None or rng.random() < 0.3),
         autocast_each=rng.random() < 0.3,
-        teacher=rng.choice([None, None, None, "first", "last"]),
+        teacher=rng.choice([None, None, "first", "last"]),
         events=[*events, ("train", 0)],
-        stop=rng.randint(1, 6),
+        stop=rng.randint(0, 6),
         save=save,
-        form=rng.choice([None, None, "tensor", "pickle"]),
-        planners=rng.random() < (0.8 if ranks > 1 else 0.3),
+        form=rng.choice([None, None, None, "dict", "pickle"]),
         calls_load_state_dict=save == "whole" or rng.random() < 0.7,
         optimizer_first=rng.random() < 0.8,
-        before=rng.choice([None, None, None, "another module", "the model"]),
+        before=rng.choice([None, None, None, "another module", "the model", "the run"]),
     )
 
 
@@ -124,7 +125,7 @@ def _stock_can(event, earlier, fp8_weights, reshard):
     if event.startswith("recompute"):
         # For the backward pass, only the transpose of an FP8 weight is gathered.
         return not (fp8_weights and reshard)
-    return event != "switch recipe" or not fp8_weights
+    return event not in ("switch recipe", "sync teacher") or not fp8_weights
 
 
 class Run:
@@ -143,7 +144,7 @@ class Run:
             for module in model.modules() if plan.on_meta_device else ():
                 getattr(module, "reset_parameters", lambda: None)()
         if plan.teacher:
-            self.models["teacher"].requires_grad_(False)
+            self.models["teacher"].requires_grad_(False).eval()
         parameters = list(self.student.parameters())
         if plan.fused_adam:
             self.optimizer = te.optimizers.FusedAdam(parameters, lr=1e-3, master_weights=True)
@@ -188,6 +189,8 @@ class Run:
             event, skipped = self.plan.events[number]
             if event == "switch recipe":
                 self.switch_recipe()
+            if event == "sync teacher" and self.plan.teacher:
+                self.models["teacher"].load_state_dict(self.student.state_dict(), strict=False)
             if event.startswith("validate"):
                 self._validate(event, self._batch(number))
                 continue
@@ -202,11 +205,12 @@ class Run:
             self.optimizer.zero_grad()
 
     def _validate(self, event, batch):
+        self.student.train("train mode" in event)
         with torch.inference_mode("inference" in event), torch.set_grad_enabled(
             "gradients" in event
         ):
             self._forward(self.student, batch, event, None)
-        self._reshard(self.student)
+        self._reshard(self.student.train())
 
     def _reshard(self, model):
         for module in (*model.layers, model) if self.plan.reshard_after_forward is not None else ():
@@ -232,7 +236,6 @@ class Run:
 
     def save(self, folder, cached):
         plan = self.plan
-        planner = te.TESavePlanner() if plan.planners else None
         dcp.save(self.optimizer_state(), checkpoint_id=folder / "optimizer")
         if plan.save == "whole":
             state = self.model_state(StateDictOptions(full_state_dict=True))
@@ -240,12 +243,12 @@ class Run:
                 torch.save(state, folder / "models.pt")
             dist.barrier()
         elif plan.save in ("sync", "cached"):
-            dcp.save(cached or self.model_state(), checkpoint_id=folder / "models", planner=planner)
+            dcp.save(cached or self.model_state(), checkpoint_id=folder / "models")
         else:
             place = {"checkpoint_id": folder / "models"}
             if plan.save != "async":
                 place = {"storage_writer": dcp.FileSystemWriter(folder / "models")}
-            dcp.async_save(self.model_state(), planner=planner, **place).result()
+            dcp.async_save(self.model_state(), **place).result()
 
     def load(self, folder):
         for part in (self._load_optimizer, self._load_models)[
@@ -265,10 +268,7 @@ class Run:
             for model in self.models.values():
                 self._reshard(model)
         else:
-            # The default planner cannot load a tensor where a trained model offers the dict.
-            is_ours = plan.planners or plan.before == "the model"
-            planner = te.TELoadPlanner() if is_ours else None
-            dcp.load(state := self.model_state(), checkpoint_id=folder / "models", planner=planner)
+            dcp.load(state := self.model_state(), checkpoint_id=folder / "models")
         for key, model in self.models.items() if plan.calls_load_state_dict else ():
             is_full = plan.save == "whole" and plan.reshard_after_forward is not None
             set_model_state_dict(
@@ -291,12 +291,15 @@ def uninterrupted(plan, folder):
 
 def resumed(plan, folder):
     run = Run(plan, seed=1)
+    if plan.before == "the run":
+        run.play(range(len(plan.events)))
+        run.recipe = RECIPES[plan.recipe]
     for event, _ in plan.events[: plan.stop]:
         if event == "switch recipe":
             run.switch_recipe()
     if plan.before == "the model":
         run.play([-1])
-    elif plan.before:
+    elif plan.before == "another module":
         with te.autocast(recipe=RECIPES["delayed"]):
             te.Linear(16, 16)(torch.ones(16, 16, device="cuda"))
     run.load(folder)

@@ -83,22 +83,22 @@ class Case:
     recompute: str = ""  # reentrant or non-reentrant
     microbatches: int = 1
     graphs: str = ""  # captured "before load" or "after load"
-    validation: str = ""  # a bf16 or an fp8 pass just before the save
+    validation: str = ""  # just before the save: in "bf16", in "fp8", or "fp8 in train mode"
     # Checkpointing
     save: str = "sync"  # or async, stateful, full
-    planners: bool = False
     rollback: bool = False
     save_again: bool = False
     resume_ranks: tuple[int, ...] = ()
     # Expectations
     has_state: bool = True
+    ranks_differ: bool = False
     exact: bool = True
-    warns_at_save: bool = False
 
 
 BY_MEAN = delayed(amax_history_len=3, amax_compute_algo=lambda history: history.mean(dim=0))
 CUSTOM = CustomRecipe(qfactory=delayed_requests)
 UNREDUCED = delayed(reduce_amax=False)
+NO_GRAD = "fp8 in train mode"
 
 CASES = {
     **{layer: Case(layer) for layer in LAYERS},
@@ -168,20 +168,16 @@ CASES = {
     "rollback": Case("TransformerLayer", delayed(fp8_dpa=True), rollback=True),
     "rollback_ops": Case("ops", rollback=True),
     "rollback_recompute": Case(recompute="reentrant", rollback=True),
-    # Ranks that differ, without the planners: these load, and warn.
-    "fp8_weights_default_planners": Case(fp8_weights=True, meta=True, exact=False),
-    "fp8_weights_full_broadcast": Case(fp8_weights=True, meta=True, save="full", exact=False),
-    "unreduced_default_planners": Case(recipe=UNREDUCED, exact=False),
-    # What cannot resume exactly, and says so when it is saved.
-    "fp8_weights_ops_bf16_validation": Case(
-        "ops", fp8_weights=True, validation="bf16", warns_at_save=True
-    ),
+    "fp8_validation_full_broadcast": Case(validation="fp8", save="full"),
+    "fp8_validation_ops": Case("ops", validation="fp8"),
+    # A full state dict cannot hold this, and the load says so.
+    "unreduced_full_broadcast": Case(recipe=UNREDUCED, save="full", exact=False),
     # One rank
     "fp8_weights_one_rank": Case(fp8_weights=True, ranks=1),
     "fp8_weights_unsharded": Case(
         "Linear", fp8_weights=True, ranks=1, parallel="none", rollback=True
     ),
-    "fp8_weights_ops": Case("ops", fp8_weights=True, ranks=1, parallel="none"),
+    "fp8_weights_unsharded_ops": Case("ops", fp8_weights=True, ranks=1, parallel="none"),
 }
 for _name, _options in {
     "graphs": {},
@@ -197,9 +193,11 @@ for _name, _options in {
 for _name, _case in {
     "unreduced": Case(recipe=UNREDUCED, resume_ranks=(1, 4)),
     "unreduced_async": Case(recipe=UNREDUCED, save="async"),
-    "fp8_validation": Case(validation="fp8"),
-    "fp8_validation_autocast_each": Case(validation="fp8", autocast_each=True),
-    "fp8_validation_skipped_layer": Case(validation="fp8", skip_after_save=True),
+    "no_grad_pass": Case(validation=NO_GRAD),
+    "no_grad_pass_autocast_each": Case(validation=NO_GRAD, autocast_each=True),
+    "no_grad_pass_skipped_layer": Case(validation=NO_GRAD, skip_after_save=True),
+    "fp8_weights_ops_bf16_validation": Case("ops", fp8_weights=True, validation="bf16"),
+    "fp8_weights_full_broadcast": Case(fp8_weights=True, meta=True, save="full"),
     "fp8_weights": Case("TransformerLayer", fp8_weights=True, meta=True, resume_ranks=(1, 4)),
     "fp8_weights_grouped": Case("GroupedLinear", fp8_weights=True, meta=True),
     "fp8_weights_ops": Case("ops", fp8_weights=True),
@@ -209,6 +207,7 @@ for _name, _case in {
     "tensor_parallel": Case(parallel="tp"),
     "built_under_another_group": Case(built_under=delayed(), parallel="tp"),
     "hsdp": Case(parallel="hsdp", ranks=4),
+    "hsdp_fp8_weights": Case(parallel="hsdp", ranks=4, fp8_weights=True),
     "fsdp_with_tensor_parallel": Case(parallel="fsdp+tp", ranks=4),
 }.items():
-    CASES[f"planners_{_name}"] = dataclasses.replace(_case, planners=True)
+    CASES[_name] = dataclasses.replace(_case, ranks_differ=True)

@@ -77,12 +77,7 @@ class Run:
         self.amax_group = self.mesh["shard"].get_group()
         self.model = self._build()
         self.model.run_layer = self._run_layer
-        if case.fp8_weights and case.parallel == "none":
-            # FusedAdam does not refresh the transposed copy that an unsharded FP8 weight keeps.
-            self.optimizer = torch.optim.SGD(
-                self.model.parameters(), lr=0.1, momentum=0.9, foreach=False
-            )
-        elif case.fp8_weights:
+        if case.fp8_weights:
             parameters = self.model.parameters()
             self.optimizer = te.optimizers.FusedAdam(parameters, lr=1e-3, master_weights=True)
         else:
@@ -165,43 +160,38 @@ class Run:
 
     @torch.no_grad()
     def validate(self):
-        self._loss(99, fp8=self.case.validation == "fp8")
+        self.model.train("train mode" in self.case.validation)
+        self._loss(99, fp8="fp8" in self.case.validation)
+        self.model.train()
         if "sdp" in self.case.parallel:
             self.model.reshard()
 
     # This makes a run a Stateful.
 
     def state_dict(self):
-        model, optimizer = get_state_dict(self.model, self.optimizer)
-        if self.tp_rank is None:
-            return {"model": model, "optimizer": optimizer}
-        # TE's tensor-parallel weights are plain tensors, so each rank's need a key of their own.
-        return {f"tp{self.tp_rank}": {"model": model, "optimizer": optimizer}}
+        return dict(zip(("model", "optimizer"), get_state_dict(self.model, self.optimizer)))
 
-    def load_state_dict(self, state, strict=True):
-        own = state.get(f"tp{self.tp_rank}", state)
+    def load_state_dict(self, state):
         set_state_dict(
             self.model,
             self.optimizer,
-            model_state_dict=own["model"],
-            optim_state_dict=own["optimizer"],
-            options=StateDictOptions(strict=strict),
+            model_state_dict=state["model"],
+            optim_state_dict=state["optimizer"],
         )
 
     def save(self, folder):
         """Returns a future if the save goes on in the background."""
         case = self.case
-        planner = te.TESavePlanner() if case.planners else None
         if case.save == "full":
             options = StateDictOptions(full_state_dict=True, cpu_offload=True)
             state = get_state_dict(self.model, self.optimizer, options=options)
             if dist.get_rank() == 0:
                 torch.save(state, f"{folder}.pt")
         elif case.save == "async":
-            return dcp.async_save({"run": self.state_dict()}, checkpoint_id=folder, planner=planner)
+            return dcp.async_save({"run": self.state_dict()}, checkpoint_id=folder)
         else:
             state = self if case.save == "stateful" else self.state_dict()
-            dcp.save({"run": state}, checkpoint_id=folder, planner=planner)
+            dcp.save({"run": state}, checkpoint_id=folder)
         return None
 
     def load(self, folder, drop_extra_state=False):
@@ -210,19 +200,13 @@ class Run:
 
         if self.case.save == "full":
             model, optimizer = torch.load(f"{folder}.pt") if dist.get_rank() == 0 else ({}, {})
-            options = StateDictOptions(
-                full_state_dict=True, broadcast_from_rank0=True, strict=not drop_extra_state
-            )
+            options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
             set_optimizer_state_dict(self.model, self.optimizer, optimizer, options=options)
-            # The first call casts FP8 weights before it loads their scales, and warns of that.
-            for _ in range(2 if self.case.fp8_weights else 1):
-                set_model_state_dict(self.model, kept(model), options=options)
+            set_model_state_dict(self.model, kept(model), options=options)
         elif self.case.save == "stateful" and not drop_extra_state:
             dcp.load({"run": self}, checkpoint_id=folder)
         else:
             state = self.state_dict()
-            own = state.get(f"tp{self.tp_rank}", state)
-            own["model"] = kept(own["model"])
-            planner = te.TELoadPlanner() if self.case.planners else None
-            dcp.load({"run": state}, checkpoint_id=folder, planner=planner)
-            self.load_state_dict(state, strict=not drop_extra_state)
+            state["model"] = kept(state["model"])
+            dcp.load({"run": state}, checkpoint_id=folder)
+            self.load_state_dict(state)

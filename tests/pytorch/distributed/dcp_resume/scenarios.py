@@ -22,11 +22,13 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 import torch.distributed.checkpoint as dcp  # noqa: E402
 import transformer_engine.pytorch as te  # noqa: E402
-from resume_cases import HIDDEN, LAYERS, delayed  # noqa: E402
+from resume_cases import CUSTOM, HIDDEN, LAYERS, delayed  # noqa: E402
 from resume_training import mesh_for, scales_of, weights_of  # noqa: E402
 from torch.distributed.checkpoint.state_dict import (  # noqa: E402
+    StateDictOptions,
     get_model_state_dict,
     get_optimizer_state_dict,
+    set_model_state_dict,
     set_optimizer_state_dict,
 )
 from torch.distributed.fsdp import fully_shard  # noqa: E402
@@ -38,8 +40,9 @@ RECIPES = {
     "delayed": delayed(amax_history_len=4),
     "current": Float8CurrentScaling(),
     "block": Float8BlockScaling(),
+    "custom": CUSTOM,
 }
-PLANNERS = {"default": dcp.DefaultLoadPlanner, "ours": te.TELoadPlanner}
+BUILT_IN = ["delayed", "current", "block"]
 # For each name: the number of ranks, and the function.
 SCENARIOS = {}
 
@@ -97,9 +100,9 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def load(model, folder, planner="ours", applies=True):
+def load(model, folder, applies=True):
     state = get_model_state_dict(model)
-    dcp.load(state, checkpoint_id=folder, planner=PLANNERS[planner]())
+    dcp.load(state, checkpoint_id=folder)
     if applies:
         model.load_state_dict(state)
     return model
@@ -131,8 +134,8 @@ def first_ranks(count):
     return DeviceMesh("cuda", list(range(count))), dist.new_group(range(count), backend="gloo")
 
 
-@scenario(4, kind=["delayed", "current", "block", "block_1d"], rows=[512, 400], planner=PLANNERS)
-def weights_reshard(folder, kind, rows, planner):
+@scenario(4, kind=["delayed", "current", "block", "block_1d"], rows=[512, 400])
+def weights_reshard(folder, kind, rows):
     """Each shard is cast by itself, so that under current scaling each has a scale of its own."""
     dtype = te.DType.kFloat8E4M3
     quantizer = {
@@ -161,7 +164,7 @@ def weights_reshard(folder, kind, rows, planner):
             weight = sharded(torch.ones_like(values), after)
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                options = {"planner": PLANNERS[planner](), "process_group": groups[1]}
+                options = {"process_group": groups[1]}
                 dcp.load({"weight": weight}, checkpoint_id=path, **options)
             shards = [quantizer()(part.contiguous()) for part in values.chunk(before)]
             saved = torch.cat([shard.dequantize(dtype=torch.float32) for shard in shards])
@@ -174,44 +177,51 @@ def weights_reshard(folder, kind, rows, planner):
                 assert_same(loaded, saved)
 
 
-@scenario(2, recipe=RECIPES, planner=PLANNERS)
-def a_sharded_model_loads_whole(folder, recipe, planner):
+@scenario(2, recipe=BUILT_IN)
+def a_sharded_model_loads_whole(folder, recipe):
     model = build(0, "LayerNormMLP", recipe, reshard=True)
     train(model, range(2), adam(model), recipe)
-    dcp.save(model.state_dict(), checkpoint_id=folder, planner=te.TESavePlanner())
-    expects_warning = (recipe, planner) == ("delayed", "default")
-    with warns("may have differed") if expects_warning else contextlib.nullcontext():
-        whole = load(build(1, "LayerNormMLP", recipe), folder, planner)
+    dcp.save(model.state_dict(), checkpoint_id=folder)
+    whole = load(build(1, "LayerNormMLP", recipe), folder)
     own = {key: value.chunk(2)[dist.get_rank()] for key, value in weights_of(whole).items()}
     assert_same(own, weights_of(model))
 
 
-@scenario(1, layer=["Linear", "GroupedLinear", "ops"], planner=PLANNERS, applies=[True, False])
-def weights_that_the_writer_has_staged(folder, layer, planner, applies):
+@scenario(1, layer=["Linear", "GroupedLinear", "ops"], applies=[True, False])
+def weights_that_the_writer_has_staged(folder, layer, applies):
     model = build(0, layer, "delayed", reshard=True)
     train(model, range(3), optimizer := adam(model))
     save_optimizer(model, optimizer, folder)
     writer = dcp.FileSystemWriter(folder)
-    dcp.async_save(model.state_dict(), storage_writer=writer, planner=te.TESavePlanner()).result()
+    dcp.async_save(model.state_dict(), storage_writer=writer).result()
     expected = train(model, range(3, 8), optimizer)
     model = build(1, layer, "delayed", reshard=True)
     optimizer = load_optimizer(model, adam(model), folder)
-    assert_same(train(load(model, folder, planner, applies), range(3, 8), optimizer), expected)
+    assert_same(train(load(model, folder, applies), range(3, 8), optimizer), expected)
 
 
-@scenario(1, recipe=["delayed", "current"])
-def a_stager_that_loses_the_scale_warns(folder, recipe):
+@scenario(2, recipe=["delayed", "current"], way=["staged by the writer", "full"])
+def weights_whose_scale_has_moved_on(folder, recipe, way):
     model = build(0, fp8_weights=recipe, reshard=True)
     optimizer = te.optimizers.FusedAdam(model.parameters(), lr=1.0, master_weights=True)
     train(model, range(2), optimizer, recipe)
     # With no optimizer step, a delayed scale moves on from the one that the weight was cast with.
     train(model, [2], recipe=recipe)
-    with warns("saved in high precision"):
+    twin, full = build(1, fp8_weights=recipe, reshard=True), StateDictOptions(full_state_dict=True)
+    if way != "full":
         dcp.async_save(model.state_dict(), storage_writer=dcp.FileSystemWriter(folder)).result()
+        load(twin, folder)
+    elif recipe == "delayed":
+        set_model_state_dict(twin, get_model_state_dict(model, options=full), options=full)
+    else:
+        with warns("a full state dict loses their scales"):
+            get_model_state_dict(model, options=full)
+        return
+    assert_same(weights_of(twin), weights_of(model))
 
 
-@scenario(2, recipe=RECIPES, sharded=[False, True], planner=PLANNERS)
-def bf16_weights_into_fp8_weights(folder, recipe, sharded, planner):
+@scenario(2, recipe=BUILT_IN, sharded=[False, True])
+def bf16_weights_into_fp8_weights(folder, recipe, sharded):
     model = build(0, "LayerNormMLP", reshard=True)
     train(model, range(3), recipe=recipe)
     dcp.save(model.state_dict(), checkpoint_id=folder)
@@ -219,7 +229,7 @@ def bf16_weights_into_fp8_weights(folder, recipe, sharded, planner):
         k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in model.state_dict().items()
     }
     (reference := build(1, "LayerNormMLP", recipe)).load_state_dict(state)
-    served = load(build(2, "LayerNormMLP", recipe, reshard=sharded or None), folder, planner)
+    served = load(build(2, "LayerNormMLP", recipe, reshard=sharded or None), folder)
     expected = weights_of(reference)
     if sharded:
         expected = {key: value.chunk(2)[dist.get_rank()] for key, value in expected.items()}
@@ -241,34 +251,53 @@ def the_optimizer_is_restored_second(folder, layer, recipe, applies):
 
 
 @scenario(1)
-def a_step_that_rounds_loaded_weights_warns(folder):
+def initialising_the_optimizer_leaves_loaded_weights_alone(folder):
     model = build(0, fp8_weights="delayed")
     # With no optimizer step, the scale moves on from the one that the weight was cast with.
     train(model, range(2))
     dcp.save(model.state_dict(), checkpoint_id=folder)
-    model = load(build(1, fp8_weights="delayed"), folder)
-    get_optimizer_state_dict(model, adam(model))
-    with warns("take the optimizer's state dict before"):
-        train(model, [3])
+    twin = load(build(1, fp8_weights="delayed"), folder)
+    get_optimizer_state_dict(twin, adam(twin))
+    assert_same((weights_of(twin), scales_of(twin)), (weights_of(model), scales_of(model)))
+
+
+@scenario(1, layer=["Linear", "ops"])
+@scenario(2, layer=["GroupedLinear"])
+def an_idle_layer_is_stepped_before_its_first_pass(folder, layer):
+    def model_of(seed):
+        model = torch.nn.ModuleList([build(seed, layer, "delayed", True), build(seed + 5)])
+        return model, adam(model[0])
+
+    def go_on(model, optimizer):
+        for number in (3, 4):
+            for weight in model[0].parameters():
+                weight.grad = torch.ones_like(weight)
+            train(model[1], [number], optimizer)
+        return train(model[0], [5, 6], optimizer)
+
+    model, optimizer = model_of(0)
+    train(lambda x: model[1](model[0](x)), range(3), optimizer)
+    save_optimizer(model[0], optimizer, folder)
+    dcp.save(model.state_dict(), checkpoint_id=folder)
+    expected = go_on(model, optimizer)
+    model, optimizer = model_of(1)
+    assert_same(go_on(load(model, folder), load_optimizer(model[0], optimizer, folder)), expected)
 
 
 @scenario(1, layer=["Linear", "GroupedLinear", "ops"], reshard=[None, False, True])
-def a_stale_transpose_warns_at_the_save(folder, layer, reshard):
+def the_transpose_follows_the_weight(folder, layer, reshard):
     model = build(0, layer, "delayed", reshard)
     train(model, range(3), optimizer := adam(model))
     save_optimizer(model, optimizer, folder)
-    is_stale = reshard is None or (reshard is False and layer != "Linear")
-    with warns("transposed copy") if is_stale else contextlib.nullcontext():
-        dcp.save(model.state_dict(), checkpoint_id=folder)
+    dcp.save(model.state_dict(), checkpoint_id=folder)
     expected = train(model, range(3, 6), optimizer)
     model = build(1, layer, "delayed", reshard)
     optimizer = load_optimizer(model, adam(model), folder)
-    actual = train(load(model, folder), range(3, 6), optimizer)
-    assert all(map(torch.equal, actual, expected)) != is_stale
+    assert_same(train(load(model, folder), range(3, 6), optimizer), expected)
 
 
 @scenario(1, layer=["Linear", "GroupedLinear", "ops"])
-def a_fresh_transpose_does_not_warn(folder, layer):
+def weights_that_an_evaluation_has_left_gathered(folder, layer):
     model = build(0, layer, "delayed", reshard=False)
     with torch.no_grad(), te.autocast(recipe=RECIPES["delayed"]):
         model(batch(0))
@@ -277,29 +306,23 @@ def a_fresh_transpose_does_not_warn(folder, layer):
     assert_same(train(load(build(1, layer, "delayed", reshard=False), folder), [1, 2]), expected)
 
 
-@scenario(1, applies=[True, False])
-def a_bf16_pass_of_sharded_operations_warns(folder, applies):
-    train(model := build(0, "ops", "delayed", reshard=True), range(3))
-    dcp.save(model.state_dict(), checkpoint_id=folder)
-    model = load(build(1, "ops", "delayed", reshard=True), folder, applies=applies)
-    with warns("has cut the sharded FP8 weights"), torch.no_grad():
-        model(batch(3))
+@scenario(1, recipe=["delayed", "custom"], then_in_bf16=[False, True], reshard=[None, False])
+def operations_saved_after_a_bf16_step(folder, recipe, then_in_bf16, reshard):
+    def go_on(model):
+        return train(model, [4, 5], sgd(model), None if then_in_bf16 else recipe) + train(
+            model, [6, 7], sgd(model), recipe
+        )
 
-
-@scenario(1, then=["delayed", None])
-def operations_saved_after_a_bf16_step(folder, then):
     def sgd(model):
         return torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
 
-    def go_on(model):
-        return train(model, [4, 5], sgd(model), then) + train(model, [6, 7], sgd(model))
-
-    model = build(0, "ops", "delayed")
-    train(model, range(3), sgd(model))
+    model = build(0, "ops", recipe, reshard)
+    train(model, range(3), sgd(model), recipe)
     train(model, [3], sgd(model), recipe=None)
     dcp.save(model.state_dict(), checkpoint_id=folder)
     expected = go_on(model)
-    assert_same(go_on(load(build(1, "ops", "delayed"), folder)), expected)
+    assert_same(go_on(load(model, folder)), expected)
+    assert_same(go_on(load(build(1, "ops", recipe, reshard), folder)), expected)
 
 
 # Schedules
@@ -345,7 +368,7 @@ def ranks_start_with_different_experts(folder, layer):
     train(routed(experts, [0, 1, 2]), range(3))
     dcp.save(experts.state_dict(), checkpoint_id=folder)
     expected = go_on(experts)
-    assert_same(go_on(load(experts_of(1), folder, "default")), expected)
+    assert_same(go_on(load(experts_of(1), folder)), expected)
 
 
 @scenario(1, layer=["LayerNormMLP", "ops"])
@@ -361,7 +384,7 @@ def a_validation_in_inference_mode_comes_first(folder, layer):
     dcp.save(model.state_dict(), checkpoint_id=folder)
     expected, model = go_on(model), build(1, layer)
     for _ in range(2):
-        assert_same(go_on(load(model, folder, "default")), expected)
+        assert_same(go_on(load(model, folder)), expected)
 
 
 @scenario(1)
@@ -378,20 +401,27 @@ def a_copy_is_loaded_between_a_recomputed_forward_and_its_backward(folder):
     assert_same(*gradients)
 
 
-@scenario(2, mode=["column", "row"])
-def tensor_parallel_shards(folder, mode):
-    def state_of(seed):
-        torch.manual_seed(seed + 10 * dist.get_rank())
-        model = te.Linear(HIDDEN, HIDDEN, tp_group=dist.group.WORLD, parallel_mode=mode)
-        return model, model.state_dict()
+@scenario(2, sharded=[False, True])
+def a_teacher_is_synced_before_its_first_pass(folder, sharded):
+    def models_of(seed):
+        return torch.nn.ModuleList(build(seed + n, reshard=sharded or None) for n in (0, 5))
 
-    (model, state), (twin, target) = state_of(0), state_of(1)
-    with pytest.raises(dcp.CheckpointException, match="'weight'.*a key of its own"):
-        dcp.save(state, checkpoint_id=folder, planner=te.TESavePlanner())
-    key = f"tp{dist.get_rank()}"
-    dcp.save({key: state}, checkpoint_id=folder, planner=te.TESavePlanner())
-    dcp.load({key: target}, checkpoint_id=folder, planner=te.TELoadPlanner())
-    assert_same([twin.weight], [model.weight])
+    @torch.no_grad()
+    def evaluate(model):
+        with te.autocast(recipe=RECIPES["delayed"]):
+            return [model(batch(9) * 3)]
+
+    def go_on(student, teacher):
+        train(student, [3])
+        evaluate(student)
+        teacher.load_state_dict(student.state_dict())
+        return train(student, [4]) + evaluate(teacher)
+
+    train((models := models_of(0))[0], range(3))
+    evaluate(models[1])
+    dcp.save(models.state_dict(), checkpoint_id=folder)
+    expected = go_on(*models)
+    assert_same(go_on(*load(models_of(1), folder)), expected)
 
 
 def main(root):

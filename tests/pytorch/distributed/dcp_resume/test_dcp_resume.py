@@ -66,7 +66,7 @@ def differences(actual, expected):
     return [key for key in expected if not torch.equal(actual[key], expected[key])]
 
 
-@cases(lambda case: case.exact and not case.warns_at_save)
+@cases(lambda case: case.exact)
 def test_resume_is_exact(name, results):
     runs = [results(name, run) for run in ("uninterrupted", "resumed", "control")]
     for expected, resumed, control in zip(*runs, strict=True):
@@ -86,31 +86,21 @@ def test_attention_really_ran_in_fp8(name, results):
         assert scales[f"layers.0.self_attention.core_attention.scaling_{way}.scale"][-1] != 1
 
 
-@cases(lambda case: case.planners)
+@cases(lambda case: case.ranks_differ)
 def test_the_ranks_really_differed(name, results):
     first, *others = results(name, "uninterrupted")
     assert any(differences(other["saved_scales"], first["saved_scales"]) for other in others)
 
 
-@cases(lambda case: case.warns_at_save)
-def test_a_save_that_cannot_resume_exactly_warns(name, results):
-    for expected, resumed in zip(results(name, "uninterrupted"), results(name, "resumed")):
-        assert differences(resumed["weights"], expected["weights"]) != []
-        (warning,) = set(expected["warnings"])
-        assert "will not resume exactly" in warning
-
-
 @cases(lambda case: not case.exact)
-def test_ranks_that_differ_load_with_one_warning(name, results):
-    saved = results(name, "uninterrupted")
-    for expected, resumed in zip(saved, results(name, "resumed"), strict=True):
-        assert differences(resumed["saved_weights"], expected["saved_weights"]) == []
-        for key, value in resumed["saved_scales"].items():
-            assert any(torch.equal(value, rank["saved_scales"][key]) for rank in saved), key
-        assert resumed["losses"].isfinite().all()
-        loads = 2 if CASES[name].save == "full" else 1
-        assert sum("may have differed" in text for text in resumed["warnings"]) == loads
-        assert sum("casts FP8 weights" in text for text in resumed["warnings"]) == loads - 1
+def test_ranks_whose_state_is_lost_load_with_one_warning(name, results):
+    saved, resumed = results(name, "uninterrupted"), results(name, "resumed")
+    for expected, actual in zip(saved, resumed, strict=True):
+        assert differences(actual["saved_weights"], expected["saved_weights"]) == []
+        assert differences(actual["saved_scales"], saved[0]["saved_scales"]) == []
+        assert actual["losses"].isfinite().all()
+    assert [len(rank["warnings"]) for rank in resumed] == [0, 1]
+    assert "does not hold this rank's" in resumed[1]["warnings"][0]
 
 
 @pytest.mark.parametrize("ranks", [1, 4])

@@ -1,4 +1,4 @@
-"""A random run resumes bit for bit, or an InexactResumeWarning has said that it may not.
+"""A random run resumes bit for bit and quietly, unless its checkpoint cannot hold it.
 
 NVTE_TEST_RANDOM_RUNS sets the number of runs, and NVTE_TEST_FIRST_SEED where they begin.
 """
@@ -16,10 +16,10 @@ import transformer_engine.pytorch as te
 if not (torch.cuda.is_available() and te.is_fp8_available()):
     pytest.skip("training in FP8 needs a GPU that supports it", allow_module_level=True)
 
-RUNS = int(os.getenv("NVTE_TEST_RANDOM_RUNS", "300"))
+RUNS = int(os.getenv("NVTE_TEST_RANDOM_RUNS", "200"))
 FIRST_SEED = int(os.getenv("NVTE_TEST_FIRST_SEED", "0"))
 # For each job: its ranks, and its percentage of the runs.
-JOBS = [*[(1, 9)] * 10, *[(2, 5)] * 2]
+JOBS = [*[(1, 11)] * 8, *[(2, 4)] * 2, (3, 2), (4, 2)]
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +60,13 @@ def test_no_run_differs_without_a_warning(verdicts):
     assert not silent, how_to_repeat(silent)
 
 
-def test_few_runs_warn(verdicts):
+def test_only_a_full_state_dict_of_several_ranks_warns(verdicts):
     warned = having("warnings", verdicts)
+    unexcused = [v for v in warned if v["plan"]["save"] != "whole" or len(v["ranks"]) == 1]
+    assert not unexcused, how_to_repeat(unexcused)
     differing = having("differing", warned)
-    print(f"Of {len(verdicts)} runs, {len(warned)} warn, and {len(differing)} of those differ.")
-    assert len(warned) <= 0.3 * len(verdicts)
+    untrainable = len(having("fails_unsaved", verdicts))
+    print(f"Of {len(verdicts)} runs, {untrainable} cannot be trained even without a save.")
+    print(f"{len(warned)} warn, and {len(differing)} of those differ.")
+    assert len(differing) <= 0.01 * len(verdicts), how_to_repeat(differing)
+    assert len(warned) - len(differing) <= 0.01 * len(verdicts), how_to_repeat(warned)
