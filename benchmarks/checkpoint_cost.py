@@ -23,7 +23,7 @@ from . import table
 EXAMPLES = Path(__file__).parents[1] / "examples"
 # The measurements of one round, each with the number of rounds from one turn to the next.
 MODULE_SCHEDULE = {"train": 1, "save": 1, "resume": 1, "async_save": 2}
-LLAMA_SCHEDULE = {"fp8_state_alone": 1, "whole_checkpoint": 2}
+LLAMA_SCHEDULE = {"fp8_state_alone": 1, "whole_checkpoint": 1, "stripped_checkpoint": 1}
 
 
 class Worker:

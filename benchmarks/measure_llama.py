@@ -1,7 +1,7 @@
-"""Measure the checkpoints of examples/train_llama.py on one rank, whole and as FP8 state alone.
+"""Measure the checkpoints of examples/train_llama.py on one rank, with and without FP8 state.
 
-The difference between a checkpoint with FP8 state and one without would drown in the disk's noise.
-So the state is also saved and loaded by itself, which charges it with all of DCP's fixed costs.
+The difference is close to the disk's noise. So the state is also saved and loaded by itself, which
+charges it with all of DCP's fixed costs.
 """
 
 import gc
@@ -76,11 +76,14 @@ class Measurements:
     def whole_checkpoint(self) -> None:
         self._save_and_load("whole", TrainingState)
 
-    def _save_and_load(self, name: str, kind: type[TrainingState]) -> None:
+    def stripped_checkpoint(self) -> None:
+        self._save_and_load("stripped", TrainingState, keep_fp8=False)
+
+    def _save_and_load(self, name: str, kind: type[TrainingState], keep_fp8: bool = True) -> None:
         # Free the GPU memory of the last model, which FSDP2's reference cycles hold.
         gc.unfreeze()
         gc.collect()
-        trained, new = kind(*self.trained, keep_fp8=True), kind(*build(), keep_fp8=True)
+        trained, new = kind(*self.trained, keep_fp8), kind(*build(), keep_fp8)
         planner = None if IS_FORK else ResizingPlanner()
         with tempfile.TemporaryDirectory() as folder:
             with self.time(f"{name} save"):

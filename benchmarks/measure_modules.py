@@ -16,7 +16,7 @@ from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 from .worker import IS_FORK, Stopwatch, serve
 
 # Each side's default form comes last.
-FORMS = ("pickle", "tensor", "dict") if IS_FORK else ("pickle",)
+FORMS = ("pickle", "tensor") if IS_FORK else ("pickle",)
 
 
 def build(modules: int) -> torch.nn.Module:
@@ -58,19 +58,13 @@ class Measurements:
             outputs = [m(batch) for m in self.model.modules() if isinstance(m, te.Linear)]
         torch.stack(outputs).sum().backward()
 
-    def _finish_deferred_work(self) -> None:
-        """The fork leaves work to the next autocast. It must not go to another row's account."""
-        with te.autocast(recipe=self.recipe):
-            pass
 
     def train(self) -> None:
-        self._finish_deferred_work()
         with self.time("step"):
             self._step()
 
     def save(self) -> None:
         for form in FORMS:
-            self._finish_deferred_work()
             with in_form(form), self.time(f"save {form}"):
                 state = self.model.state_dict()
             del state
@@ -80,7 +74,6 @@ class Measurements:
     def resume(self) -> None:
         """Load each form into a new model. The last one trains on, and is rolled back."""
         for form in FORMS:
-            self._finish_deferred_work()
             # As in a new process, no earlier model takes part in the updates of the scales.
             FP8GlobalStateManager.reset()
             del self.model
@@ -101,7 +94,6 @@ class Measurements:
             self.model.load_state_dict(self.saved[form])
 
     def async_save(self) -> None:
-        self._finish_deferred_work()
         with tempfile.TemporaryDirectory() as folder:
             with self.time("async_save"):
                 saving = dcp.async_save({"model": self.model.state_dict()}, checkpoint_id=folder)

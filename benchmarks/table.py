@@ -7,8 +7,6 @@ from typing import NamedTuple
 Samples = dict[str, list[float]]
 
 HEADER = "| Median ± half the range | Stock | Fork | Stock ÷ fork | Target |\n" + "| --- " * 5 + "|"
-# How many times faster than stock the FP8 part of a save or a load is meant to be in each form.
-FORM_TARGETS = {"dict": "4", "tensor": "4", "pickle": "1"}
 
 
 class Row(NamedTuple):
@@ -26,15 +24,14 @@ class Comparison(NamedTuple):
     def whole(self, label: str, name: str, target: str = "", unit: str = "ms") -> Row:
         return _row(label, self.stock[name], self.fork[name], target, unit)
 
-    def fp8_part(self, label: str, call: str, form: str, baseline: str) -> Row:
-        """Stock's baseline comes off both, so the fork pays for whatever it adds to any module."""
-        bare = median(self.stock[baseline])
-        old = [sample - bare for sample in self.stock[f"{call} pickle"]]
-        new = [sample - bare for sample in self.fork[f"{call} {form}"]]
-        return _row(label, old, new, FORM_TARGETS[form], "ms")
+    def in_form(self, label: str, call: str, form: str, target: str = "") -> Row:
+        """Stock has only the pickle form."""
+        return _row(label, self.stock[f"{call} pickle"], self.fork[f"{call} {form}"], target, "ms")
 
-    def share(self, label: str, part: str, whole: str) -> Row:
-        return Row(label, *(f"{median(side[part]) / median(side[whole]):.1%}" for side in self))
+    def share(self, label: str, name: str) -> Row:
+        """How much longer a checkpoint takes than one from which the state is stripped."""
+        ratios = (median(side[f"whole {name}"]) / median(side[f"stripped {name}"]) for side in self)
+        return Row(label, *(f"{ratio - 1:+.1%}" for ratio in ratios))._replace(target="+5%")
 
 
 def _row(label: str, old: list[float], new: list[float], target: str, unit: str) -> Row:
@@ -43,12 +40,11 @@ def _row(label: str, old: list[float], new: list[float], target: str, unit: str)
 
 
 def module_rows(both: Comparison) -> Iterator[Row]:
-    for call, method in (("save", "state_dict"), ("load", "load_state_dict")):
-        for form in FORM_TARGETS:
-            label = f"FP8 part of `{method}()`, `{form}` form"
-            yield both.fp8_part(label, call, form, f"bare {call}")
-        yield both.whole(f"`{method}()` without FP8 state", f"bare {call}")
-    yield both.fp8_part("FP8 part of a rollback, `dict` form", "rollback", "dict", "bare load")
+    for call, method, target in (("save", "state_dict", "0.4"), ("load", "load_state_dict", "0.67")):
+        yield both.in_form(f"`{method}()`", call, "tensor", target="3")
+        yield both.in_form("… in the `pickle` form", call, "pickle")
+        yield both.whole("… without FP8 state", f"bare {call}", target)
+    yield both.in_form("A rollback", "rollback", "tensor")
     yield both.whole("A load with its first step", "load and first step", target="1")
     yield both.whole("That first step alone", "first step")
     yield both.whole("`async_save` blocks", "async_save", target="1")
@@ -62,8 +58,8 @@ def llama_rows(both: Comparison) -> Iterator[Row]:
     labels = {"blocks": "`async_save` blocks", "save": "A save, to the disk", "load": "A load"}
     for name, label in labels.items():
         yield both.whole(label, f"whole {name}")
+        yield both.share("… against the state stripped", name)
         yield both.whole("… of the FP8 state alone", f"fp8 {name}")
-        yield both.share("… as a share", f"fp8 {name}", f"whole {name}")
 
 
 def section(title: str, rows: Iterable[Row]) -> str:

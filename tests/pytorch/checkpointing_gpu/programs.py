@@ -37,7 +37,9 @@ class Experts(te.GroupedLinear):
 LAYERS = {
     "Linear": lambda: te.Linear(WIDTH, WIDTH, params_dtype=BF16),
     "GroupedLinear": lambda: Experts(2, WIDTH, WIDTH, params_dtype=BF16),
-    "ops": lambda: te.ops.Sequential(te.ops.Linear(WIDTH, WIDTH, dtype=BF16)),
+    "ops": lambda: te.ops.Sequential(
+        te.ops.BasicLinear(WIDTH, WIDTH, dtype=BF16), te.ops.Bias(WIDTH, dtype=BF16)
+    ),
 }
 RECIPES = {
     "delayed": DelayedScaling(amax_history_len=4),

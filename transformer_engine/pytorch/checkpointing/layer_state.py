@@ -486,12 +486,14 @@ class LayerState(abc.ABC):
                 warn_once(EVALUATED, self.title(), at=status.loaded_at)
             status.trains = True
             evaluation.undo(self)
-        elif not trains and not self.module.training and (status.trains or status.may_train):
+        if status.awaits_delayed_pass:
+            self._warn_if_state_is_needed()
+            self._register(trains)
+        if not trains and not self.module.training and (status.trains or status.may_train):
             evaluation.note_pass(self)
-        if not status.awaits_delayed_pass:
-            return
-        self._warn_if_state_is_needed()
-        metas = self.metas()
+
+    def _register(self, trains: bool) -> None:
+        status, metas = self.status, self.metas()
         if status.is_copy:
             status.frozen = "always" if trains else status.frozen or "until_trained"
         elif status.frozen == "until_trained" and trains:
