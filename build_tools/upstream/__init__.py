@@ -1,1 +1,0 @@
-"""What the pull request for upstream consists of."""
