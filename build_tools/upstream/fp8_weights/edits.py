@@ -1,7 +1,7 @@
 """Load quantized weights from a DCP checkpoint that has another sharding."""
 
 from ...editing import Edit
-from .. import PYTORCH, run_in_qa
+from .. import BASE, PYTORCH, run_in_qa
 
 
 def _keep_slicing(file: str, cls: str, why: str, hashes: tuple[str, ...]) -> Edit:
@@ -30,6 +30,7 @@ EDITS = [
 
             def __get_tensor_shard__(self, index: Any) -> QuantizedTensor:
                 """Tensor that ``torch.distributed.checkpoint`` saves, or loads into."""
+                # pylint: disable=unused-argument
                 from .tensor._dcp import get_tensor_shard
 
                 return get_tensor_shard(self)
@@ -47,6 +48,27 @@ EDITS = [
         "IdentityTensor",
         "Let DCP write to slices, which are views.",
         ("35e32596f4ad",),
+    ),
+    Edit(
+        why="import the unifying of scales",
+        file=BASE,
+        mentions="Float8CurrentScalingQuantizer",
+        action="before",
+        text="from ..tensor._dcp import unify_current_scale",
+        hashes=("cf7a18cb7d6c",),
+    ),
+    Edit(
+        why="give loaded shards one scale",
+        file=BASE,
+        scope="TransformerEngineBaseModule._load_from_state_dict",
+        action="append",
+        text="""
+            if self.primary_weights_in_fp8 and self.tp_size == 1:
+                for param in self.parameters(recurse=False):
+                    if isinstance(param, DTensor) and self.is_fsdp2:
+                        unify_current_scale(param)
+        """,
+        hashes=("a257e5a62d51",),
     ),
     run_in_qa(
         "L1_pytorch_distributed_unittest",

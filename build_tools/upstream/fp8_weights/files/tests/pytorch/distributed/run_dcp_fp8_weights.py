@@ -127,12 +127,23 @@ def test_bf16_shards_into_whole_weight(
     assert_has_weight(load(build(recipe), path), recipe, expected)
 
 
-def test_bf16_columns_into_sharded_weight(recipe: Recipe, mesh: DeviceMesh, path: Path) -> None:
-    weight, reference = random_weight(), build(recipe)
-    reference.load_state_dict({"weight": weight}, strict=False)
-    dcp.save({"weight": distribute_tensor(weight, mesh, [Shard(1)])}, checkpoint_id=path)
-    loaded = load(build(recipe, mesh), path)
-    torch.testing.assert_close(gather(loaded), reference.weight.dequantize(), rtol=0, atol=0)
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("factor", [0, 1], ids=["zero_shard", "random"])
+def test_bf16_shards_into_sharded_weight(
+    dim: int, factor: int, recipe: Recipe, mesh: DeviceMesh, path: Path
+) -> None:
+    weight = random_weight()
+    weight[: ROWS // 2] *= factor
+    if not recipe.delayed():
+        weight /= 2**20  # So small that a scale of 1 would lose it
+    dcp.save({"weight": distribute_tensor(weight, mesh, [Shard(dim)])}, checkpoint_id=path)
+    layer = load(build(recipe, mesh), path)
+
+    # With this input, the forward pass returns the weight that FSDP2 has gathered.
+    with torch.no_grad(), te.autocast(recipe=recipe):
+        gathered = layer(torch.eye(COLUMNS, dtype=weight.dtype, device="cuda")).T
+    # E4M3 rounds by up to 1/16, and a shard may be rounded twice.
+    torch.testing.assert_close(gathered, weight, rtol=0.14, atol=weight.abs().max().item() / 1000)
 
 
 def test_load_after_failed_load(recipe: Recipe, mesh: DeviceMesh, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Loading quantized tensors from several shards of a ``torch.distributed.checkpoint`` (DCP).
+"""Loading quantized tensors from a ``torch.distributed.checkpoint`` (DCP).
 
 If a tensor was saved with another sharding, DCP loads each piece with
 ``target.narrow(...).detach().copy_(piece)``. That needs ``narrow`` to give an independent, writable
@@ -13,9 +13,11 @@ import threading
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
+from ..constants import TE_DType_To_Torch
 from ..quantized_tensor import QuantizedTensor
-from .float8_tensor import Float8Tensor
+from .float8_tensor import Float8CurrentScalingQuantizer, Float8Tensor
 
 # The range of each dimension that a piece covers
 _Box = tuple[range, ...]
@@ -29,6 +31,33 @@ def get_tensor_shard(tensor: QuantizedTensor) -> QuantizedTensor:
     alias = tensor.detach()
     alias.narrow = _Region.create(tensor, tuple(map(range, tensor.shape))).narrow
     return alias
+
+
+@torch.no_grad()
+def unify_current_scale(param: DTensor) -> None:
+    """Give the shards of a current-scaling weight one scale. All ranks must call this.
+
+    FSDP2 gathers only FP8 data, and applies the local scale to all of it. But when loading values
+    in high precision, each rank casts its shard with the amax of that shard.
+    """
+    shard: Any = param._local_tensor
+    quantizer = shard._quantizer if isinstance(shard, Float8Tensor) else None
+    if not isinstance(quantizer, Float8CurrentScalingQuantizer) or shard.device.type == "meta":
+        return
+    values = shard._data.view(TE_DType_To_Torch[shard._fp8_dtype])
+
+    # The scale of an all-zero shard is arbitrary, so it must not win
+    scale_inv = torch.where(values.float().any(), shard._scale_inv, 0).cuda()
+    for dim, placement in enumerate(param.placements):
+        if placement.is_shard():
+            group = param.device_mesh.get_group(dim)
+            torch.distributed.all_reduce(scale_inv, torch.distributed.ReduceOp.MAX, group)
+
+    if scale_inv.item() not in (0, shard._scale_inv.item()):
+        ratio = shard._scale_inv.item() / scale_inv.item()
+        shard._data.copy_((values.float() * ratio).to(values.dtype).view(torch.uint8))
+        shard._scale_inv.copy_(scale_inv)
+        shard._reset_caches()
 
 
 class _Region(torch.Tensor):
