@@ -119,7 +119,8 @@ def test_dcp_resumes_operation(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) 
     run(op)
     dcp.save(op.state_dict(), checkpoint_id=tmp_path)
     saved = pickle.loads(op[0].get_extra_state().numpy().tobytes())
-    loaded = pickle.loads(dcp_load(new, tmp_path)[0].get_extra_state().numpy().tobytes())
+    dcp_load(new, tmp_path)
+    loaded = pickle.loads(new[0].get_extra_state().numpy().tobytes())
     assert_equal(loaded["forward"]["scale_fwd"], saved["forward"]["scale_fwd"])
 
 
@@ -135,7 +136,8 @@ def test_recipe_with_function() -> None:
     module, new = MODULES["Linear"](), MODULES["Linear"]()
     run(module, recipe=recipe)
     new.load_state_dict(module.state_dict())
-    assert_equal(run(new, 1, recipe), run(module, 1, recipe))
+    expected = run(module, 1, recipe)
+    assert_equal(run(new, 1, recipe), expected)
 
 
 def test_torch_save_and_deepcopy() -> None:

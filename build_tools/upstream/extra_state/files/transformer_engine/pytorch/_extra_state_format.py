@@ -61,7 +61,7 @@ def is_encoded(state: object) -> bool:
 
 def encode(state: dict[str, Any]) -> torch.Tensor:
     """Convert delayed-scaling state to a byte tensor."""
-    header = dict(state, shapes={})
+    header = {**state, "shapes": {}}
     floats = []
     for direction in ("fwd", "bwd"):
         scale, history = header.pop(f"scale_{direction}"), header.pop(f"amax_history_{direction}")

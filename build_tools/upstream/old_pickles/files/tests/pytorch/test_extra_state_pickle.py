@@ -100,7 +100,8 @@ def test_resume(name: str) -> None:
     module, new = MODULES[name](), MODULES[name]()
     run(module, seed=0)
     new.load_state_dict(module.state_dict())
-    torch.testing.assert_close(run(new, seed=1), run(module, seed=1), rtol=0, atol=0)
+    expected = run(module, seed=1)
+    torch.testing.assert_close(run(new, seed=1), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("serialize", [pickled, archived])
