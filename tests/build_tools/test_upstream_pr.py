@@ -160,6 +160,7 @@ with without_gpu():
 
 def test_the_fork_loads_what_the_first_writes(exported, tmp_path, monkeypatch):
     git(exported, "switch", "--quiet", BRANCHES[0])
+    monkeypatch.setenv("NVTE_TORCH_COMPILE", "0")  # Importing the compiler is slow.
     # Without our packaging edits, pip's CUDA 12 libraries need this pointer.
     environment = {"NVRTC_HOME": f"{sysconfig.get_path('purelib')}/nvidia/cuda_nvrtc", **os.environ}
     environment["PYTHONPATH"] = os.pathsep.join([str(CPU_HELPERS), os.getenv("PYTHONPATH", "")])
