@@ -120,7 +120,7 @@ def test_a_resumed_model_that_was_taken_for_a_teacher_warns_when_it_trains():
 def test_an_idle_module_catches_up_before_its_evaluation():
     def run(rank):
         def go_on(model):
-            return live_values(evaluate(train(model, seeds=[rank], skip=["0"])))
+            return live_values(train(evaluate(train(model, seeds=[rank], skip=["0"]))))
 
         record_amaxes((model := train(build()))[0], "fwd", torch.Generator())
         state, expected = copy.deepcopy(model.state_dict()), go_on(model)

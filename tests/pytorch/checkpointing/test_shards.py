@@ -102,8 +102,9 @@ def test_with_more_data_parallel_ranks_and_no_other_tensor_parallel_size(tmp_pat
 
     def load(rank):
         assert_loads(trained(split_layers, dist.new_subgroups(2)[0], 9), tmp_path, saved[rank % 2])
+        wider = trained(split_layers, dist.group.WORLD, 9)
         with pytest.raises(dcp.CheckpointException, match="'model.0.weight'.*group of 2 ranks"):
-            dcp.load(state_of(*trained(split_layers, dist.group.WORLD, 9)), checkpoint_id=tmp_path)
+            dcp.load(state_of(*wider), checkpoint_id=tmp_path)
 
     saved = on_ranks(2, save)
     on_ranks(4, load)
