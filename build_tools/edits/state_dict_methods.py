@@ -1,4 +1,4 @@
-"""The methods that PyTorch calls to save, load and copy, which modules and operations have alike."""
+"""The methods that save, load and copy a layer, which modules and operations have alike."""
 
 from ..editing import Action, Edit
 

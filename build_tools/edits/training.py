@@ -25,8 +25,10 @@ EDITS = [
         action="after",
         text="""
             if not torch.compiler.is_compiling():
-                from .checkpointing import catch_up, evaluation
+                from .checkpointing import catch_up, evaluation, layer_state
 
+                if enabled:
+                    layer_state.before_fp8_autocast(fp8_recipe)
                 evaluation.before_autocast()
                 if enabled or calibrating:
                     catch_up.before_autocast(fp8_recipe, fp8_group)

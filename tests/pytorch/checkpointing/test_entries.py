@@ -153,3 +153,12 @@ def test_a_staging_cache_from_before_the_first_step_takes_the_state(tmp_path):
         state = {"model": train(model, seeds=seeds).state_dict()}
         dcp.async_save(state, storage_writer=writer).result()
     assert_same(resumed_values(tmp_path), live_values(model))
+
+
+def test_an_empty_one_can_be_resized_and_has_an_address_of_its_own():
+    first, second = (
+        value for value in build("Linear", "Linear").state_dict().values() if not len(value)
+    )
+    assert first.untyped_storage().data_ptr() not in (0, second.untyped_storage().data_ptr())
+    assert first.untyped_storage().nbytes() == 0
+    assert first.resize_(9) is first and first.shape == (9,)

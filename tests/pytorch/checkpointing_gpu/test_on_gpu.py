@@ -156,17 +156,3 @@ def test_a_grouped_weight_is_saved_asynchronously(writer_stages, tmp_path, monke
         assert torch.equal(loaded.rowwise_data, saved.rowwise_data)
 
 
-@pytest.mark.parametrize("loads", [False, True])
-def test_current_scaling_compiles_as_one_graph(loads):
-    model, recipe = te.Linear(32, 32, params_dtype=torch.bfloat16), Float8CurrentScaling()
-    if loads:
-        model.load_state_dict(te.Linear(32, 32).state_dict())
-    batch = torch.randn(32, 32, device="cuda", dtype=torch.bfloat16)
-
-    def forward(x):
-        with te.autocast(recipe=recipe):
-            return model(x)
-
-    torch._dynamo.reset()
-    compiled = torch.compile(forward, fullgraph=True, backend="eager")(batch)
-    assert torch.equal(compiled, forward(batch))

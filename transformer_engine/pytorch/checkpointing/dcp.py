@@ -32,7 +32,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from . import fp8_weights
 from .entry import Entry, Saving, edited, entry_in, suffix_of
 from .formats import to_tensor
-from .layer_state import before_optimizer_step, layers
+from .layer_state import before_optimizer_step, layers, living_layers
 from .layout import EXTRA_STATE
 from .load_planner import TELoadPlanner
 from .save_planner import (
@@ -229,7 +229,9 @@ def _set_model_state(original: Original, arguments: Arguments) -> object:
 def _initialise_optimizer(original: Original, arguments: Arguments) -> object:
     """PyTorch does that with a step, which would cast loaded FP8 weights again."""
     optimizer = arguments["optim"]
-    loaded = [module for module in list(layers) if module._fp8_status.clock and not optimizer.state]
+    loaded = [
+        module for module in living_layers() if module._fp8_status.clock and not optimizer.state
+    ]
     own = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
     weights = [w for module in loaded for w in fp8_weights.fp8_parameters(module) if id(w) in own]
     with fp8_weights.unchanged(weights):

@@ -129,6 +129,10 @@ class Entry(Tensor):
                 return own._write(args[1])
             if name == "__setitem__" and _is_whole(args[1]) and isinstance(args[2], Tensor):
                 return own._write(args[2])
+            if name in ("resize_", "resize_as_"):
+                # Its own memory is NumPy's, which cannot grow.
+                own.replace(func(own.plain().clone(), *args[1:], **(kwargs or {})))
+                return own
             if name == "__getitem__" and isinstance(args[1], str):
                 return (state.to_dict() if (state := decode(own)) else {})[args[1]]
         for link in filter(None, map(link_of, args)) if name in _READING else ():

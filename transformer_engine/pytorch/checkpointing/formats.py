@@ -85,7 +85,7 @@ def _checked(name: str, source: str) -> str:
 def no_state() -> torch.Tensor:
     """What a module without delayed-scaling data saves."""
     # It needs an address: Accelerate takes all tensors that have none for one, and keeps one.
-    return torch.zeros(1, dtype=torch.uint8, device="cpu").resize_(0)
+    return torch.from_numpy(np.empty(1, np.uint8)[:0])
 
 
 def is_native(value: object) -> TypeGuard[Values]:

@@ -56,6 +56,7 @@ STASH = "global_fp8_buffer_pos_fwd_recompute"
 # Every living layer, in the order of construction.
 layers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 _waiting_with_fp8_weights: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+_running_without_state: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(eq=False)
@@ -263,7 +264,7 @@ class LayerState(abc.ABC):
             if self.kind == "GroupedLinear" and is_delayed and slots == own:
                 state = interleave_experts(state)
             state.may_differ |= state.has_waiting_amaxes(self.gathered_weight_slots())
-            state.module = self.kind
+            state.module, state.world_size = self.kind, max(state.world_size, ranks_in_job())
         if state.may_be_another_ranks():
             warn_once(LOST_RANKS, self.title())
         return state
@@ -353,6 +354,8 @@ class LayerState(abc.ABC):
         if not (status.has_state_without_weights and status.loaded_at == load.moment):
             status.load_without_state, status.awaits_delayed_pass = load, True
             status.weight_scale_inv = None
+            if self.is_running():
+                _running_without_state[self.module] = None
             status.clock = status.clock or Clock.of_present_load(self.has_run())
 
     def casting_weights(self) -> contextlib.AbstractContextManager[None]:
@@ -462,7 +465,7 @@ class LayerState(abc.ABC):
         if manager.is_fp8_calibration():
             # It is there to find the scales.
             status.load_without_state = None
-        self._warn_if_state_is_needed()
+        self.warn_if_state_is_needed()
 
     def start_clock(self) -> None:
         """Called when a layer runs, as its model then is the one that trains."""
@@ -470,7 +473,8 @@ class LayerState(abc.ABC):
             if clock:
                 clock.start()
 
-    def _warn_if_state_is_needed(self) -> None:
+    def warn_if_state_is_needed(self) -> None:
+        """Called when a layer that may have been loaded without state is about to use some."""
         load = self.status.load_without_state
         if load is not None and (buffers := self.buffers()):
             if self.kind != ATTENTION or self._describe(buffers).recipe["fp8_dpa"]:
@@ -487,7 +491,7 @@ class LayerState(abc.ABC):
             status.trains = True
             evaluation.undo(self)
         if status.awaits_delayed_pass:
-            self._warn_if_state_is_needed()
+            self.warn_if_state_is_needed()
             self._register(trains)
         if not trains and not self.module.training and (status.trains or status.may_train):
             evaluation.note_pass(self)
@@ -517,6 +521,19 @@ class LayerState(abc.ABC):
                 manager.add_fp8_tensors_to_global_buffer(meta)
         finally:
             manager.set_autocast_state(outer)
+
+
+def living_layers() -> list[Any]:
+    """Safe on the thread of an `async_save`, beside which layers may be built."""
+    return [module for reference in layers.keyrefs() if (module := reference()) is not None]
+
+
+def before_fp8_autocast(recipe: Recipe) -> None:
+    """A layer that a CUDA graph has captured makes no call of its own."""
+    if _running_without_state and (recipe.delayed() or recipe.custom()):
+        for module in list(_running_without_state):
+            module._fp8_state().warn_if_state_is_needed()
+            del _running_without_state[module]
 
 
 def before_optimizer_step() -> None:

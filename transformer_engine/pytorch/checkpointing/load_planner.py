@@ -23,7 +23,7 @@ from . import fp8_weights
 from .entry import DictEntry, Entry, Link, entry_in, first_parameter, groups_in, live_links
 from .formats import decode, is_tensor_form, is_wrapped, no_state, to_tensor
 from .fp8_weights import Pieces, address, is_quantized, local
-from .layer_state import LayerState, Load, layers
+from .layer_state import LayerState, Load, living_layers
 from .layout import EXTRA_STATE, Layout
 from .state import ALL_KEYS, ExtraStateError, check_size, damaged, ranks_in_job, this_rank
 from .state_dicts import has_own_extra_state, merged_state
@@ -39,6 +39,8 @@ class _Reading:
     """One load."""
 
     layout: Layout
+    # For warnings, which each load gives anew.
+    identity: object = dataclasses.field(default_factory=object)
     thread: int = dataclasses.field(default_factory=threading.get_ident)
     # For each key of FP8 state in the state dict: the checkpoint's keys for it, if it has any.
     sources: dict[str, list[str]] = dataclasses.field(default_factory=dict)
@@ -94,7 +96,13 @@ class TELoadPlanner(DefaultLoadPlanner):
             elif sources:
                 reading.weights.add(key)
                 if len(sources) > 1:
-                    warn_once(OTHER_RANKS, key, reading.layout.world_size, ranks_in_job())
+                    warn_once(
+                        OTHER_RANKS,
+                        key,
+                        reading.layout.world_size,
+                        ranks_in_job(),
+                        at=reading.identity,
+                    )
                 if sources[-1] != key:
                     renamed[key], masked[key] = sources[-1], stored[sources[-1]]
         self.metadata = dataclasses.replace(metadata, state_dict_metadata={**stored, **masked})
@@ -194,7 +202,7 @@ class TELoadPlanner(DefaultLoadPlanner):
         # DCP has written the weights before their scales were here.
         load, keys = Load(has_weights=True), {address(flat.get(k)): k for k in reading.weights}
         keys.pop(0, None)
-        for module in list(layers) if keys else ():
+        for module in living_layers() if keys else ():
             own: LayerState = module._fp8_state()
             key = keys.get(address(first_parameter(module)), "")
             if id(module) in with_state:
@@ -211,7 +219,12 @@ class TELoadPlanner(DefaultLoadPlanner):
                 link.module()._fp8_state().note_load_without_state(load)
 
         if reading.rounded:
-            warn_once(ROUNDED_WEIGHTS, reading.rounded, "their shards had different scales")
+            warn_once(
+                ROUNDED_WEIGHTS,
+                reading.rounded,
+                "their shards had different scales",
+                at=reading.identity,
+            )
         for key in reading.to_cast if any(value is not None for value in loaded.values()) else ():
             if fp8_weights.has_delayed_scale(flat[key]) and not live:
                 warn_once(ROUNDED_WEIGHTS, key, "they are cast before their scales are loaded")
@@ -223,7 +236,7 @@ class TELoadPlanner(DefaultLoadPlanner):
         if len(values) < 2 and not (reading.layout.version == 1 and key in reading.layout.copies):
             return values[0] if values else None
         try:
-            return merged_state(values, key, reading.layout)
+            return merged_state(values, key, reading.layout, reading.identity)
         except ExtraStateError as error:
             raise ExtraStateError(f"Cannot load {key!r}: {error}") from error
 

@@ -18,7 +18,7 @@ from ..tensor.grouped_tensor import GroupedTensor
 from .entry import edited, for_dcp, groups_in, live_links, suffix_of
 from .formats import decode, is_tensor_form, to_tensor
 from .fp8_weights import address, is_quantized, local
-from .layer_state import layers
+from .layer_state import living_layers
 from .layout import EXTRA_STATE, rank_suffix
 from .state import ExtraStateError, FP8State, ranks_in_job, this_rank
 from .tensor_parallel import Shards
@@ -43,7 +43,7 @@ def before_staging(state_dict: Any) -> Any:
 
 
 def _ungrouped(weight: torch.Tensor) -> torch.Tensor:
-    """A stager takes a GroupedTensor for a plain one, and leaves the memory for its values unset."""
+    """A stager takes a GroupedTensor for a plain one, and copies none of its values."""
     grouped: GroupedTensor = local(weight)
     plain = grouped.cpu() if grouped.quantizer else grouped.rowwise_data.view(grouped.shape)
     if not isinstance(weight, DTensor):
@@ -116,7 +116,7 @@ class Job:
     world_size: int = dataclasses.field(default_factory=ranks_in_job)
     # Of the weights of our layers, and so of their moments.
     shapes: set[torch.Size] = dataclasses.field(
-        default_factory=lambda: {p.shape for m in list(layers) for p in m.parameters(False)}
+        default_factory=lambda: {p.shape for m in living_layers() for p in m.parameters(False)}
     )
 
     def peers(self, value: object) -> tuple[int, ...] | None:

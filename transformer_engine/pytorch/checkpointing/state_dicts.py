@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -166,9 +166,11 @@ def _own_copy(values: StateDict, key: str) -> object:
     return merged_state([values[source] for source in sources], key, layout)
 
 
-def merged_state(copies: list[object], key: str, layout: Layout) -> torch.Tensor:
+def merged_state(
+    copies: list[object], key: str, layout: Layout, at: Hashable = None
+) -> torch.Tensor:
     """One state from the copies of ranks that are not this job's."""
     state, differed = merge_copies([decode(value) for value in copies], layout)
     if differed:
-        warn_once(OTHER_RANKS, key, layout.world_size, ranks_in_job())
+        warn_once(OTHER_RANKS, key, layout.world_size, ranks_in_job(), at=at)
     return to_tensor(state)

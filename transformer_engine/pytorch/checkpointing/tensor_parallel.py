@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from .fp8_weights import address
-from .layer_state import layers
+from .layer_state import living_layers
 from .layout import tensor_parallel_suffix
 from .state import ExtraStateError
 
@@ -49,7 +49,7 @@ class Shards:
         # Addresses of weights.
         self.split: set[int] = set()
         self.whole: set[int] = set()
-        for module in list(layers):
+        for module in living_layers():
             weights, group = [p for p in module._parameters.values() if p is not None], _group(
                 module
             )

@@ -1,8 +1,9 @@
 """Every warning's text, and the one way to give it."""
 
 import warnings
+from collections.abc import Hashable
 
-from .activity import Moment, moment, shared
+from .activity import moment, shared
 
 
 class InexactResumeWarning(UserWarning):
@@ -64,19 +65,20 @@ ROUNDED_WEIGHTS = (
 )
 
 
-class _Given(set[tuple[str, Moment]]):
-    """The warnings so far, each with the moment of its load or save."""
+class _Given(set[tuple[str, Hashable]]):
+    """The warnings so far, each with what stands for its load or save."""
 
 
 def warn_once(
     text: str,
     *fields: object,
-    at: Moment | None = None,
+    at: Hashable = None,
     category: type[Warning] = InexactResumeWarning,
 ) -> None:
     """Warn for the first module of a load or a save, and not for the thousand after it.
 
-    Loads with no FP8 pass between them count as one. `at` is their moment, if that is not now.
+    `at` stands for that load or save. By default it is the present moment, as a framework may load
+    one model in many calls.
     """
     given, key = shared(_Given), (text, at or moment())
     if key not in given:

@@ -169,6 +169,7 @@ CASES = {
     "rollback_ops": Case("ops", rollback=True),
     "rollback_recompute": Case(recompute="reentrant", rollback=True),
     "fp8_validation_full_broadcast": Case(validation="fp8", save="full"),
+    "fp8_weights_ops_bf16_validation": Case("ops", fp8_weights=True, validation="bf16"),
     "fp8_validation_ops": Case("ops", validation="fp8"),
     # A full state dict cannot hold this, and the load says so.
     "unreduced_full_broadcast": Case(recipe=UNREDUCED, save="full", exact=False),
@@ -196,7 +197,6 @@ for _name, _case in {
     "no_grad_pass": Case(validation=NO_GRAD),
     "no_grad_pass_autocast_each": Case(validation=NO_GRAD, autocast_each=True),
     "no_grad_pass_skipped_layer": Case(validation=NO_GRAD, skip_after_save=True),
-    "fp8_weights_ops_bf16_validation": Case("ops", fp8_weights=True, validation="bf16"),
     "fp8_weights_full_broadcast": Case(fp8_weights=True, meta=True, save="full"),
     "fp8_weights": Case("TransformerLayer", fp8_weights=True, meta=True, resume_ranks=(1, 4)),
     "fp8_weights_grouped": Case("GroupedLinear", fp8_weights=True, meta=True),

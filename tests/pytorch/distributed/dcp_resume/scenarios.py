@@ -5,6 +5,7 @@ Each scenario asserts what must hold. Its traceback, or nothing, goes to FOLDER/
 
 import contextlib
 import copy
+import datetime
 import functools
 import itertools
 import os
@@ -426,6 +427,7 @@ def a_teacher_is_synced_before_its_first_pass(folder, sharded):
 
 def main(root):
     rank, ranks = gpu_job.join()
+    in_step = dist.new_group(backend="gloo")
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", te.InexactResumeWarning)
     for name, (wanted, function) in SCENARIOS.items():
@@ -436,6 +438,8 @@ def main(root):
             except (Exception, dcp.CheckpointException, pytest.fail.Exception):
                 failure = traceback.format_exc()
             Path(root, f"{name}-{rank}.txt").write_text(failure)
+            # A rank that fails alone ends the job, as the others would wait for it.
+            dist.monitored_barrier(in_step, timeout=datetime.timedelta(seconds=15))
     dist.destroy_process_group()
 
 
