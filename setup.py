@@ -1,7 +1,6 @@
 """Assemble transformer_engine from the pinned upstream wheel, our files and our edits."""
 
 import os
-import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -22,8 +21,7 @@ class Assemble(build_py):
 
     def run(self) -> None:
         assemble.write_package(pin.fetch_wheel(), Path(self.build_lib))
-        if wheel.binary:
-            shutil.copy(wheel.binary(), Path(self.build_lib, assemble.PACKAGE))
+        wheel.add_files(Path(self.build_lib, assemble.PACKAGE))
 
 
 try:

@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
-from .stack import Stack, load_library
+from .stack import MIN_TORCH, Stack, load_library
 
-# What upstream's transformer_engine_torch asks for, besides the core library.
+# What upstream's transformer_engine_torch asks for, besides the core library and torch.
 UPSTREAMS = [
-    "torch>=2.1",
     "einops",
     "onnxscript",
     "onnx",
@@ -16,12 +15,13 @@ UPSTREAMS = [
     "nvdlfw-inspect",
     "nvidia-cudnn-frontend>=1.29.0",
 ]
+TORCH = f"torch>={MIN_TORCH}"
 NEED_TORCH = ("torch", "nvdlfw-inspect", "transformer_engine_torch")
 CURAND = "libcurand.so"
 
 
 def for_stack(stack: Stack, version: str, with_upstreams_extension: bool) -> list[str]:
-    requirements = [f"{stack.core_package}=={version}", *UPSTREAMS]
+    requirements = [f"{stack.core_package}=={version}", TORCH, *UPSTREAMS]
     if with_upstreams_extension:
         requirements.append(f"transformer_engine_torch=={version}")
     if not _has_curand(stack):

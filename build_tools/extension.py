@@ -102,12 +102,10 @@ def _torch_variables() -> dict[str, str]:
 
     # PyTorch has no function that tells its C++ standard, but its module names that one first.
     flags = re.findall(r"-std=c\+\+\d\d", inspect.getsource(cpp_extension))[:1]
-    # Older releases, such as 2.7, also spell out their ABI.
+    # torch 2.8 also spells out pybind11's ABI.
     for name in ("PYBIND11_COMPILER_TYPE", "PYBIND11_STDLIB", "PYBIND11_BUILD_ABI"):
         if value := getattr(torch._C, f"_{name}", None):
             flags.append(f'-D{name}="{value}"')
-    if hasattr(cpp_extension.BuildExtension, "_add_gnu_cpp_abi_flag"):
-        flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     return {
         "TORCH_INCLUDE_DIRS": ";".join(cpp_extension.include_paths()),
         "TORCH_LIBRARY_DIRS": ";".join(cpp_extension.library_paths()),

@@ -10,6 +10,8 @@ from pathlib import Path
 from .errors import BuildError
 
 KNOWN_GOOD_TORCH = "pip install torch==2.15.0"
+# The oldest that the tests run on.
+MIN_TORCH = "2.8"
 MIN_CUDNN = 91200
 
 

@@ -1,6 +1,7 @@
 """Edits that make the fork installable. They never go upstream."""
 
 from ..editing import Edit
+from ..stack import MIN_TORCH
 
 EDITS = [
     Edit(
@@ -10,6 +11,7 @@ EDITS = [
         action="replace",
         text="""
             from importlib.metadata import PackageNotFoundError, distribution
+            from transformer_engine import _installation
         """,
         hashes=("190b59299ead",),
     ),
@@ -96,11 +98,43 @@ EDITS = [
         hashes=("23513ce13001",),
     ),
     Edit(
-        why="load pip's CUDA libraries before the core library needs them",
+        why="find pip's CUDA libraries after an install with --user or --prefix",
+        file="transformer_engine/common/__init__.py",
+        scope="_load_cuda_library_from_python",
+        mentions="sysconfig",
+        action="replace",
+        text="nvidia_dir = _installation.nvidia_folder(lib_name)",
+        hashes=("564a437d0ac7",),
+    ),
+    Edit(
+        why="import on a machine that has no GPU driver",
+        file="transformer_engine/common/__init__.py",
+        scope="_load_cuda_library_from_python",
+        mentions="so_path",
+        action="replace",
+        text="ctypes_handles += _installation.load_libraries(so_paths)",
+        hashes=("f37a8ca94753",),
+    ),
+    Edit(
+        why="say how to replace an extension that was compiled for another PyTorch",
+        file="transformer_engine/common/__init__.py",
+        scope="load_framework_extension",
+        mentions="module_from_spec",
+        action="replace",
+        text="solib = _installation.load_extension(spec)",
+        hashes=("fedd89877384",),
+    ),
+    Edit(
+        why="load and check PyTorch before the core library",
         file="transformer_engine/__init__.py",
         mentions="transformer_engine.common",
         action="before",
-        text="import torch  # Loads libnccl.so.2, which the core library links to.",
+        text=f"""
+            import torch  # Loads libnccl.so.2, which the core library links to.
+            from transformer_engine import _installation
+
+            _installation.check_torch(minimum="{MIN_TORCH}")
+        """,
         hashes=("3a60137cfac7",),
     ),
 ]

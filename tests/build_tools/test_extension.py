@@ -2,8 +2,10 @@
 
 import dataclasses
 import email
+import multiprocessing
 import os
 import re
+import runpy
 import subprocess
 import sys
 import tarfile
@@ -11,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import recording_compiler
+import torch.utils.cpp_extension  # noqa: F401
 
 from build_tools import dependencies, extension, pin, switches
 from build_tools.errors import BuildError
@@ -61,14 +64,27 @@ def summarize(calls):
     }
 
 
+def run_upstreams_setup(sources):
+    """For a forked process, which need not import torch again."""
+    os.chdir(sources)
+    sys.path.insert(0, str(sources))
+    # Upstream has a build_tools of its own.
+    for name in [name for name in sys.modules if name.startswith("build_tools")]:
+        del sys.modules[name]
+    sys.argv = ["setup.py", "build_ext"]
+    runpy.run_path(str(sources / "setup.py"), run_name="__main__")
+
+
 @pytest.mark.parametrize("variables", [{}, FLIPPED], ids=["defaults", "flipped"])
 def test_the_flags_are_upstreams(variables, compiler, tmp_path, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     sources = extension.unpack_sources(tmp_path)
-    command = [sys.executable, "setup.py", "build_ext"]
-    result = subprocess.run(command, cwd=sources, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    forking = multiprocessing.get_context("fork")
+    process = forking.Process(target=run_upstreams_setup, args=[sources])
+    process.start()
+    process.join()
+    assert process.exitcode == 0
     upstreams = summarize(recording_compiler.take_calls(compiler))
     assert "csrc/extensions/pybind.cpp" in upstreams["sources"]
 
@@ -86,7 +102,8 @@ def test_the_dependencies_are_upstreams():
     with tarfile.open(pin.fetch_extension_sdist()) as sdist:
         metadata = sdist.extractfile(min(n for n in sdist.getnames() if n.endswith("/PKG-INFO")))
         requirements = email.message_from_binary_file(metadata).get_all("Requires-Dist")
-    assert [line for line in requirements if "_engine_cu" not in line] == dependencies.UPSTREAMS
+    others = [line for line in requirements if not re.match("torch>|.*_engine_cu", line)]
+    assert others == dependencies.UPSTREAMS
 
 
 @pytest.mark.parametrize("jobs", [1, 3])

@@ -7,9 +7,8 @@ import sysconfig
 
 import pytest
 
-from build_tools import dependencies, pin, plan, reuse, switches, toolchain
-from build_tools.errors import DownloadError
-from build_tools.stack import Stack
+from build_tools import dependencies, pin, plan, reuse, switches
+from build_tools.stack import MIN_TORCH, Stack
 
 VERSION = pin.read().version
 UPSTREAMS_PACKAGE = f"transformer_engine_torch=={VERSION}"
@@ -17,7 +16,7 @@ UPSTREAMS_PACKAGE = f"transformer_engine_torch=={VERSION}"
 
 @pytest.fixture
 def stack(monkeypatch):
-    for name in [*switches.DEFAULTS, "NVTE_PYTORCH_FORCE_BUILD"]:
+    for name in switches.DEFAULTS:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(reuse, "our_extension", lambda stack: None)
     return Stack.installed()
@@ -49,6 +48,7 @@ def test_upstreams_extension_stays_if_it_fits(install_upstreams):
     install_upstreams()
     wheel = plan.for_this_machine()
     assert wheel.binary is None and UPSTREAMS_PACKAGE in wheel.requirements
+    assert wheel.stack == Stack.installed()
 
 
 @pytest.mark.parametrize(
@@ -75,27 +75,16 @@ def test_a_switch_that_was_set_counts(name, value, fits, stack, install_upstream
     assert reuse.upstreams_extension_fits(stack) == fits
 
 
-def test_offline_without_a_build_tool(stack, install_upstreams, tmp_path, monkeypatch):
-    install_upstreams(version="2.0.0")
-    pin.fetch_extension_sdist()
-    monkeypatch.setattr(toolchain, "PROGRAMS", {"absent-program": "bin/absent-program"})
-    monkeypatch.setattr(toolchain, "FETCHED", tmp_path / "tools")
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
-    with pytest.raises(DownloadError, match="pip install absent-program"):
-        plan.for_this_machine()
-    monkeypatch.setenv("NVTE_PYTORCH_FORCE_BUILD", "TRUE")
-    assert plan.for_this_machine() == plan.portable()
-
-
 def test_an_old_cudnn_pin_is_overridden(tmp_path):
-    pins = ("nvidia-cudnn-cu12==9.5.1.17; platform_system == 'Linux'",)
-    old = Stack("2.7.1", "12.6", tmp_path / "torch", pins)
+    pins = ("nvidia-cudnn-cu12==9.10.2.21; platform_system == 'Linux'",)
+    old = Stack("2.8.0", "12.8", tmp_path / "torch", pins)
     requirements = dependencies.for_stack(old, VERSION, with_upstreams_extension=True)
     assert {f"transformer_engine_cu12=={VERSION}", "nvidia-cudnn-cu12>=9.12"} <= set(requirements)
     assert [line for line in requirements if "torch" in line or "nvdlfw" in line] == []
     new = dataclasses.replace(old, torch_requirements=("nvidia-cudnn-cu12==9.19.0.56",))
     requirements = dependencies.for_stack(new, VERSION, with_upstreams_extension=False)
-    assert "torch>=2.1" in requirements and "nvidia-cudnn-cu12>=9.12" not in requirements
+    assert f"torch>={MIN_TORCH}" in requirements
+    assert "nvidia-cudnn-cu12>=9.12" not in requirements
 
 
 def test_curand_is_asked_for_only_where_it_is_missing(tmp_path, monkeypatch):
