@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from .download import run_pip
+from .download import download
 from .errors import BuildError
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -44,13 +44,13 @@ def _fetch(pin_file: Path, name: str, *pip_options: str) -> Path:
     file, pinned = pin_file.with_name(name), read(pin_file).sha256
     if not file.exists():
         advice = (
-            "On a machine with a network and PyTorch, run `pip download --no-deps"
-            f" --no-build-isolation -r 3rdparty/{pin_file.name}`, and copy the file into this"
-            " project's 3rdparty/ folder."
+            "Or run `pip download --no-deps --no-build-isolation -r"
+            f" 3rdparty/{pin_file.name}` on a machine with a network and PyTorch, and copy the file"
+            " into this project's 3rdparty/ folder."
         )
         # Given the pin as a file, pip checks the hash before it runs anything.
-        arguments = ["download", *pip_options, f"--dest={file.parent}", f"--requirement={pin_file}"]
-        run_pip(name, *arguments, offline_advice=advice)
+        arguments = [*pip_options, "--no-deps", f"--requirement={pin_file}"]
+        download(name, file.parent, *arguments, offline_advice=advice)
     found = hashlib.sha256(file.read_bytes()).hexdigest()
     if found != pinned:
         raise BuildError(

@@ -1,19 +1,16 @@
 """Report in seconds what only the user can fix, and what would otherwise fail much later."""
 
-import ast
-import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
 from . import reuse, toolchain
 from .errors import BuildError
-from .stack import KNOWN_GOOD_TORCH, MIN_CUDNN, Stack, installed_version, load_library
+from .installer import Installer, pip_install_environment
+from .stack import KNOWN_GOOD_TORCH, MIN_CUDNN, MIN_TORCH, Stack, installed_version, load_library
 
 # First in cuBLAS 13.2. The CUDA 13 core library cannot be loaded without it.
 CUBLAS_SYMBOL = "cublasLtGroupedMatrixLayoutInit_internal"
@@ -38,7 +35,14 @@ def check(version: str) -> None:
 
 
 def torch_problems(stack: Stack) -> Iterator[str]:
-    if stack.cuda_major not in ("12", "13"):
+    from packaging.version import Version
+
+    if Version(stack.torch_version) < Version(MIN_TORCH):
+        yield (
+            f"torch {stack.torch_version} is too old: {MIN_TORCH} or newer is needed."
+            f" Run: {KNOWN_GOOD_TORCH}"
+        )
+    elif stack.cuda_major not in ("12", "13"):
         yield f"torch {stack.torch_version} is not a CUDA 12 or 13 build. Run: {KNOWN_GOOD_TORCH}"
 
 
@@ -68,19 +72,16 @@ def constraint_problems(version: str) -> Iterator[str]:
 
 
 def _constraint_files() -> list[Path]:
-    # This lists PIP_CONSTRAINT too, which replaces what the configuration files say.
-    command = [sys.executable, "-m", "pip", "config", "list"]
-    listing = subprocess.run(command, capture_output=True, text=True).stdout
-    found = dict(re.findall(r"^(\S+)\.constraint=(.*)$", listing, re.MULTILINE))
-    value = found.get(":env:") or found.get("install") or found.get("global") or "''"
-    # uv, which sets UV for a build, does not read pip's settings.
-    names = [] if os.getenv("UV") else ast.literal_eval(value).split()
-    return [Path(name) for name in names if os.path.isfile(name)]
+    installer = Installer.running()
+    # uv does not read pip's settings.
+    names = "" if installer.uv else pip_install_environment().get("PIP_CONSTRAINT", "")
+    files = [installer.folder / name for name in names.split()]
+    return [file for file in files if file.is_file()]
 
 
 def uv_problems(stack: Stack, version: str) -> Iterator[str]:
     release = version.partition("+")[0]
-    if os.getenv("UV") and installed_version(stack.core_package) != release:
+    if Installer.running().uv and installed_version(stack.core_package) != release:
         yield (
             "uv installs in parallel, so the stock files in NVIDIA's core wheel could land on top"
             f" of the fork's. Install it first. Run: uv pip install pip {stack.core_package}=="
@@ -93,7 +94,7 @@ def library_problems(stack: Stack) -> Iterator[str]:
     cudnn = load_library("libcudnn.so.9")
     # Where torch pins an old one from pip, our dependencies replace it.
     if not stack.pins_old_cudnn and (cudnn is None or cudnn.cudnnGetVersion() < MIN_CUDNN):
-        yield f"cuDNN 9.12 or newer is needed. Run: {stack.install_command('nvidia-cudnn')}"
+        yield f"cuDNN 9.12 or newer is needed. Run: pip install '{stack.cudnn_requirement}'"
     if stack.cuda_major == "13" and (
         stack.pins_below("cuda-toolkit", (13, 1))
         or not hasattr(load_library("libcublasLt.so.13"), CUBLAS_SYMBOL)
@@ -113,5 +114,5 @@ def compile_problems(stack: Stack) -> Iterator[str]:
         yield f"The C++ compiler {compiler} is missing. Run: apt-get install g++"
         return
     folders = toolchain.installed_includes(stack)
-    for header, package in toolchain.missing_headers(toolchain.HEADERS_WITH_TORCH, folders).items():
-        yield f"{header} is missing. Run: {stack.install_command(package)}"
+    for header, part in toolchain.missing_headers(toolchain.HEADERS_WITH_TORCH, folders).items():
+        yield f"{header} is missing. Run: pip install {shlex.quote(stack.requirement(part))}"

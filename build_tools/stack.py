@@ -3,13 +3,14 @@
 import ctypes
 import importlib.metadata
 import re
-import shlex
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import BuildError
 
-KNOWN_GOOD_TORCH = "pip install torch==2.15.0"
+# torch 2.15 has no build for Python 3.10.
+KNOWN_GOOD_TORCH = f"pip install torch=={'2.15.0' if sys.version_info >= (3, 11) else '2.8.0'}"
 # The oldest that the tests run on.
 MIN_TORCH = "2.8"
 MIN_CUDNN = 91200
@@ -54,23 +55,21 @@ class Stack:
 
     @property
     def cudnn_requirement(self) -> str:
-        return f"{self.requirement('nvidia-cudnn')}>=9.12"
+        return f"{self.requirement('cudnn')}>=9.12"
 
     def pins_below(self, package: str, minimum: tuple[int, int]) -> bool:
         """Whether pip will put an older version back, whatever is installed now."""
         pins = (re.match(rf"{package}\S*==(\d+)\.(\d+)", line) for line in self.torch_requirements)
         return any(pin and (int(pin[1]), int(pin[2])) < minimum for pin in pins)
 
-    def requirement(self, package: str) -> str:
-        """What to ask pip for, to get one of NVIDIA's packages for this CUDA."""
-        if self.cuda_major == "12":
-            package = package.replace("cuda-crt", "cuda-nvcc") + "-cu12"
-        elif package in ("nvidia-cudnn", "nvidia-nccl"):
-            package += "-cu13"
-        return f"{package}=={self.cuda_version}.*" if "-cuda-" in package else package
-
-    def install_command(self, package: str) -> str:
-        return f"pip install --upgrade {shlex.quote(self.requirement(package))}"
+    def requirement(self, part: str) -> str:
+        """What to ask pip for, to get cudnn, nccl or an extra of cuda-toolkit for this CUDA."""
+        if part in ("cudnn", "nccl"):
+            return f"nvidia-{part}-cu{self.cuda_major}"
+        if part == "crt" and self.cuda_major == "12":
+            part = "nvcc"
+        # Only the metapackage knows a part's version: CUDA 13.4 has nvidia-cuda-cccl 13.3.4.
+        return f"cuda-toolkit[{part}]=={self.cuda_version}.*"
 
 
 def installed_version(package: str) -> str | None:

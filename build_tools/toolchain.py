@@ -8,28 +8,29 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
+import zipfile
 from pathlib import Path
 
-from .download import run_pip
+from .download import download
 from .errors import BuildError
 from .pin import ROOT
 from .stack import MIN_CUDNN, Stack
 
 FETCHED = ROOT / "build/tools"
-# Where each program lies in its wheel.
-PROGRAMS = {"cmake": "cmake/data/bin/cmake", "ninja": "bin/ninja"}
-# What the extension's sources include, and the pip package that has it.
+PROGRAMS = ("cmake", "ninja")
+# What the extension's sources include, and the part of CUDA that has it.
 HEADERS_WITH_TORCH = {
-    "cuda_runtime.h": "nvidia-cuda-runtime",
-    "cublasLt.h": "nvidia-cublas",
-    "cusparse.h": "nvidia-cusparse",
-    "cusolverDn.h": "nvidia-cusolver",
-    "nvrtc.h": "nvidia-cuda-nvrtc",
-    "nvtx3/nvToolsExt.h": "nvidia-nvtx",
-    "cudnn.h": "nvidia-cudnn",
-    "nccl.h": "nvidia-nccl",
+    "cuda_runtime.h": "cudart",
+    "cublasLt.h": "cublas",
+    "cusparse.h": "cusparse",
+    "cusolverDn.h": "cusolver",
+    "nvrtc.h": "nvrtc",
+    "nvtx3/nvToolsExt.h": "nvtx",
+    "cudnn.h": "cudnn",
+    "nccl.h": "nccl",
 }
-HEADERS_TO_FETCH = {"crt/host_config.h": "nvidia-cuda-crt", "nv/target": "nvidia-cuda-cccl"}
+HEADERS_TO_FETCH = {"crt/host_config.h": "crt", "nv/target": "cccl"}
 
 
 def compiler() -> list[str]:
@@ -39,7 +40,11 @@ def compiler() -> list[str]:
 def program(name: str) -> Path:
     # The environment need not be activated.
     path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    return Path(shutil.which(name, path=path) or _fetch(name) / PROGRAMS[name])
+    if installed := shutil.which(name, path=path):
+        return Path(installed)
+    fetched = next(f for f in _fetch(name).rglob(name) if f.parent.name in ("bin", "scripts"))
+    fetched.chmod(0o755)
+    return fetched
 
 
 def provide_modules() -> None:
@@ -56,8 +61,8 @@ def provide_modules() -> None:
 def cuda_includes(stack: Stack) -> list[Path]:
     """Folders that hold every CUDA header which the extension needs."""
     folders = installed_includes(stack)
-    for package in missing_headers(HEADERS_TO_FETCH, folders).values():
-        folders += _fetch(stack.requirement(package)).glob("nvidia/*/include")
+    for part in missing_headers(HEADERS_TO_FETCH, folders).values():
+        folders += _fetch(stack.requirement(part)).glob("nvidia/*/include")
     # The compile comes before pip replaces an old cuDNN, and the sources refuse its headers.
     probe = f"#include <cudnn_version.h>\n#if CUDNN_VERSION < {MIN_CUDNN}\nold\n#endif\n"
     if "old" in _preprocess(probe, folders):
@@ -73,11 +78,11 @@ def installed_includes(stack: Stack) -> list[Path]:
     return [*_toolkit_includes(stack), *from_pip]
 
 
-def missing_headers(packages: dict[str, str], folders: list[Path]) -> dict[str, str]:
+def missing_headers(parts: dict[str, str], folders: list[Path]) -> dict[str, str]:
     """Ask the compiler, which also knows the system's folders and CPATH."""
-    probe = "".join(f"#if !__has_include(<{name}>)\n{name}\n#endif\n" for name in packages)
+    probe = "".join(f"#if !__has_include(<{name}>)\n{name}\n#endif\n" for name in parts)
     missing = _preprocess(probe, folders)
-    return {name: package for name, package in packages.items() if name in missing}
+    return {name: part for name, part in parts.items() if name in missing}
 
 
 def _preprocess(code: str, folders: list[Path]) -> list[str]:
@@ -106,12 +111,22 @@ def _toolkit_includes(stack: Stack) -> list[Path]:
 
 
 def _fetch(requirement: str) -> Path:
+    """Return a folder that holds the requirement's unpacked wheels."""
     folder = FETCHED / re.sub(r"\W+", "-", requirement).strip("-")
-    if not any(folder.glob("*.dist-info")):
-        advice = f"Install it first, as with: pip install {shlex.quote(requirement)}"
-        arguments = ["install", "--only-binary=:all:", f"--target={folder}", requirement]
-        run_pip(requirement, *arguments, offline_advice=advice)
-        # Only the headers are needed, and cuDNN's libraries take a gigabyte.
-        for libraries in folder.glob("nvidia/*/lib"):
-            shutil.rmtree(libraries)
+    if folder.exists():
+        return folder
+    FETCHED.mkdir(parents=True, exist_ok=True)
+    # An extra of cuda-toolkit is nothing but its dependencies.
+    arguments = ["--only-binary=:all:", requirement, *([] if "[" in requirement else ["--no-deps"])]
+    advice = f"Or install it first: pip install {shlex.quote(requirement)}"
+    # The folder gets its name last, so that an interrupted build leaves no half of it.
+    with tempfile.TemporaryDirectory(dir=FETCHED) as scratch:
+        download(requirement, Path(scratch), *arguments, offline_advice=advice)
+        unpacked = Path(scratch, "unpacked")
+        for file in Path(scratch).glob("*.whl"):
+            with zipfile.ZipFile(file) as wheel:
+                # Only NVIDIA's headers are needed, and cuDNN's libraries take a gigabyte.
+                names = [n for n in wheel.namelist() if not re.match(r"nvidia/\w+/lib/", n)]
+                wheel.extractall(unpacked, names)
+        unpacked.rename(folder)
     return folder

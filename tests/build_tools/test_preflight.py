@@ -1,14 +1,18 @@
 """Each thing that would break an install is reported with the command that fixes it."""
 
 import dataclasses
+import importlib.metadata
 import os
 import subprocess
 import sys
-import zipfile
+import venv
 
+import local_index
 import pytest
 
 from build_tools import pin, preflight, toolchain
+from build_tools.errors import BuildError
+from build_tools.stack import KNOWN_GOOD_TORCH, MIN_TORCH
 
 # A compiler that sees only the folders that it is given, whatever this machine has installed.
 COMPILER = "c++ -nostdinc"
@@ -41,10 +45,23 @@ def test_no_cuda_torch(stack, cuda):
     assert "Run: pip install torch==" in problem
 
 
+@pytest.mark.parametrize("version", ["2.4.1+cu121", "2.7.1", f"{MIN_TORCH}.0a0+5228986"])
+def test_an_old_torch_is_refused(version, stack, monkeypatch):
+    old = dataclasses.replace(stack, torch_version=version)
+    monkeypatch.setattr(preflight.Stack, "installed", lambda: old)
+    with pytest.raises(BuildError, match=f"too old: {MIN_TORCH} or newer.* Run: pip install torch"):
+        preflight.check(VERSION)
+
+
+@pytest.mark.parametrize("version", [f"{MIN_TORCH}.0+cu128", KNOWN_GOOD_TORCH.partition("==")[2]])
+def test_the_oldest_torch_and_the_advised_one_pass(version, stack):
+    assert list(preflight.torch_problems(dataclasses.replace(stack, torch_version=version))) == []
+
+
 def test_a_missing_header(stack, tmp_path):
     (tmp_path / "nvidia/cu13/include/nccl.h").unlink()
     (problem,) = preflight.compile_problems(stack)
-    assert "pip install --upgrade nvidia-nccl-cu13" in problem
+    assert "pip install nvidia-nccl-cu13" in problem
 
 
 @pytest.mark.parametrize("cuda, used", [("13.2", True), ("12.6", False)])
@@ -61,51 +78,61 @@ def test_only_a_toolkit_for_torchs_cuda_is_used(cuda, used, stack, tmp_path, mon
 
 
 @pytest.fixture
-def publish(tmp_path, monkeypatch):
-    """Offer pip a wheel with one header, which holds the version, and nothing else."""
-
-    def write(package, version, header):
-        name = f"{package}-{version}"
-        with zipfile.ZipFile(tmp_path / f"{name}-py3-none-any.whl", "w") as wheel:
-            wheel.writestr(header, version)
-            metadata = f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n"
-            wheel.writestr(f"{name}.dist-info/METADATA", metadata)
-            wheel.writestr(f"{name}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-            wheel.writestr(f"{name}.dist-info/RECORD", "")
-
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
-    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+def index(tmp_path, monkeypatch):
+    local_index.isolate(tmp_path, monkeypatch)
+    monkeypatch.setenv("PIP_INDEX_URL", (tmp_path / "index").as_uri())
     monkeypatch.setattr(toolchain, "FETCHED", tmp_path / "tools")
-    return write
+    return tmp_path / "index"
 
 
-def test_headers_that_torch_lacks_or_has_too_old_are_fetched(stack, publish, tmp_path):
-    installed = tmp_path / "nvidia/cu13/include"
-    touch(installed / "nv/target")
-    for version in ("13.2.1", "13.3.0"):
-        publish("nvidia_cuda_crt", version, "nvidia/cu13/include/crt/host_config.h")
-    publish("nvidia_cudnn_cu13", "9.13.0", "nvidia/cudnn/include/cudnn_version.h")
+def test_headers_that_torch_lacks_or_has_too_old_are_fetched(stack, index, tmp_path, monkeypatch):
+    stack, installed = dataclasses.replace(stack, cuda_version="13.4"), tmp_path / "nvidia/cu13"
+    touch(installed / "include/crt/host_config.h")
+    # NVIDIA's own numbers: a part need not have the version of its toolkit.
+    for toolkit, cccl in [("13.4.3", "13.3.4.3.1"), ("13.5.1", "13.3.5.0.6")]:
+        extra = ["Provides-Extra: cccl", f"Requires-Dist: nvidia-cuda-cccl=={cccl}; extra=='cccl'"]
+        local_index.publish(index, "cuda_toolkit", toolkit, {}, extra)
+        files = {"nvidia/cu13/include/nv/target": cccl}
+        local_index.publish(index, "nvidia_cuda_cccl", cccl, files)
+    files = {"nvidia/cudnn/include/cudnn_version.h": "9.13.0", "nvidia/cudnn/lib/libcudnn.so": ""}
+    local_index.publish(index, "nvidia_cudnn_cu13", "9.13.0", files, ["Requires-Dist: unneeded"])
+    monkeypatch.setenv("PIP_NO_DEPS", "1")
 
-    (installed / "cudnn_version.h").write_text("#define CUDNN_VERSION 91200\n")
-    first, crt = toolchain.cuda_includes(stack)
-    assert first == installed and (crt / "crt/host_config.h").read_text() == "13.2.1"
+    (installed / "include/cudnn_version.h").write_text("#define CUDNN_VERSION 91200\n")
+    first, cccl = toolchain.cuda_includes(stack)
+    assert first == installed / "include" and (cccl / "nv/target").read_text() == "13.3.4.3.1"
 
-    (installed / "cudnn_version.h").write_text("#define CUDNN_VERSION 90501\n")
+    (installed / "include/cudnn_version.h").write_text("#define CUDNN_VERSION 90501\n")
     cudnn, *others = toolchain.cuda_includes(stack)
-    assert (cudnn / "cudnn_version.h").read_text() == "9.13.0" and others == [first, crt]
+    assert (cudnn / "cudnn_version.h").read_text() == "9.13.0" and others == [first, cccl]
+    assert not (cudnn.parent / "lib").exists()
 
 
-def test_the_modules_that_an_old_setuptools_lacks_are_fetched(publish, tmp_path):
+def test_cuda_12_has_the_compilers_headers_in_nvcc(stack):
+    cuda_12 = dataclasses.replace(stack, cuda_version="12.8")
+    assert cuda_12.requirement("crt") == "cuda-toolkit[nvcc]==12.8.*"
+
+
+def test_the_modules_that_an_old_setuptools_lacks_are_fetched(index, tmp_path):
     for name in ("packaging", "wheel"):
-        publish(name, "99", f"{name}/__init__.py")
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+        local_index.publish(index, name, "99", {f"{name}/__init__.py": ""})
+    # Quicker than ensurepip.
+    venv.create(tmp_path / "venv", symlinks=True)
+    (site,) = tmp_path.glob("venv/lib/*/site-packages")
+    for name in ("pip", "setuptools"):
+        package = importlib.metadata.distribution(name)
+        for top in {file.parts[0] for file in package.files} - {".."}:
+            (site / top).symlink_to(package.locate_file(top))
     script = f"""if True:
         import pathlib, subprocess, sys
         from build_tools import toolchain
         toolchain.FETCHED = pathlib.Path({str(toolchain.FETCHED)!r})
         toolchain.provide_modules()
-        import packaging, wheel
         subprocess.run([sys.executable, "-c", "import packaging, wheel"], check=True)
+        import packaging, wheel
+        # Looking for pip in the wrong way breaks setuptools, which cannot use these empty modules.
+        sys.path.pop(), sys.path.pop(), sys.modules.pop("packaging"), sys.modules.pop("wheel")
+        import setuptools
     """
     subprocess.run([tmp_path / "venv/bin/python", "-c", script], cwd=pin.ROOT, check=True)
     assert {folder.name for folder in toolchain.FETCHED.iterdir()} == {"packaging", "wheel"}
@@ -138,7 +165,7 @@ def test_a_cublas_that_torch_pins_too_old(stack):
 def test_a_constraint_file(line, conflicts, stack, tmp_path, monkeypatch):
     file = tmp_path / "constraint.txt"
     file.write_text(f"numpy<3\n{line}\ntransformers==5.0\n")
-    monkeypatch.setenv("PIP_CONSTRAINT", str(file))
+    monkeypatch.setattr(preflight, "pip_install_environment", lambda: {"PIP_CONSTRAINT": str(file)})
     problems = list(preflight.constraint_problems(VERSION))
     assert len(problems) == conflicts
     for problem in problems:
@@ -147,13 +174,15 @@ def test_a_constraint_file(line, conflicts, stack, tmp_path, monkeypatch):
         assert file.read_text() == "numpy<3\ntransformers==5.0\n"
 
 
-def test_a_constraint_file_in_pips_configuration(stack, tmp_path, monkeypatch):
+@pytest.mark.parametrize("variable, release", [("", "2.8.0"), ("other.txt", "2.9.0")])
+def test_where_pip_is_given_a_constraint_file(variable, release, stack, tmp_path, monkeypatch):
     (tmp_path / "constraint.txt").write_text("transformer-engine==2.8.0\n")
+    (tmp_path / "other.txt").write_text("transformer-engine==2.9.0\n")
     (tmp_path / "pip.conf").write_text(f"[install]\nconstraint = {tmp_path}/constraint.txt\n")
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
-    monkeypatch.delenv("PIP_CONSTRAINT", raising=False)
+    monkeypatch.setenv("PIP_CONSTRAINT", variable and str(tmp_path / variable))
     (problem,) = preflight.constraint_problems(VERSION)
-    assert "pins transformer-engine==2.8.0" in problem
+    assert f"pins transformer-engine=={release}" in problem
 
 
 def test_uv_must_find_the_core_wheel_installed(monkeypatch):
@@ -170,7 +199,9 @@ def test_uv_must_find_the_core_wheel_installed(monkeypatch):
 def test_setup_stops_before_pip_compiles_anything(skip, tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('absent')")
     environment = {**os.environ, "PYTHONPATH": str(tmp_path), "NVTE_SKIP_PREFLIGHT": skip}
-    command = [sys.executable, "setup.py", "dist_info", "--output-dir", tmp_path]
+    # Trying the edits takes seconds, and has its own tests.
+    script = "from build_tools import assemble; assemble.package_files = id; import setup"
+    command = [sys.executable, "-c", script, "dist_info", "--output-dir", tmp_path]
     result = subprocess.run(command, cwd=pin.ROOT, env=environment, capture_output=True, text=True)
     assert (result.returncode, "--no-build-isolation" in result.stderr) == (
         (0, False) if skip == "1" else (1, True)
