@@ -53,7 +53,8 @@ def load_extension(spec: ModuleSpec) -> ModuleType:
 
 def nvidia_folder(library: str) -> Path:
     """The folder of pip's CUDA packages that has this library. Torch's own copy comes first."""
-    folders = [Path(site, "nvidia") for site in [Path(torch.__file__).parents[1], *sys.path]]
+    sites = [Path(torch.__file__).parents[1], *map(Path, sys.path)]
+    folders = [site / "nvidia" for site in sites]
     for folder in folders:
         if any(folder.glob(f"*/lib/lib{library}*.so.*")) or (folder / f"cuda_{library}").exists():
             return folder
