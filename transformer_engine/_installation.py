@@ -5,7 +5,9 @@ import importlib.metadata
 import importlib.util
 import json
 import shlex
+import struct
 import sys
+import tempfile
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -62,9 +64,10 @@ def nvidia_folder(library: str) -> Path:
 
 
 def load_libraries(paths: list[str]) -> list[ctypes.CDLL]:
-    """Load CUDA libraries. Without a GPU driver, leave out those that link to it.
+    """Load CUDA libraries. Without a GPU driver, put an empty one for each that links to it.
 
-    One of cuDNN 9.28's engines does. It could not run anyway, and checkpoints can be read without.
+    One of cuDNN 9.28's engines does, and the core library links to that but calls nothing in it.
+    An empty driver would do too, but would make other packages believe in a GPU.
     """
     libraries = []
     for path in paths:
@@ -73,7 +76,31 @@ def load_libraries(paths: list[str]) -> list[ctypes.CDLL]:
         except OSError as error:
             if not str(error).startswith("libcuda.so.1: "):
                 raise
+            with tempfile.NamedTemporaryFile() as file:
+                Path(file.name).write_bytes(_empty_library(Path(path)))
+                libraries.append(ctypes.CDLL(file.name))
     return libraries
+
+
+def _empty_library(original: Path) -> bytes:
+    """A 64-bit ELF library with the name and the architecture of `original`, and no symbols."""
+    with original.open("rb") as file:
+        identity = file.read(24)
+    names = b"\0" + original.name.encode() + b"\0"
+    # The header, three segments, four dynamic entries, the null symbol, and the names.
+    dynamic_at, symbols_at, names_at = 232, 296, 320
+    size = names_at + len(names)
+    segment = struct.Struct("<2I6Q").pack
+    return b"".join(
+        [
+            identity + struct.pack("<3QI6H", 0, 64, 0, 0, 64, 56, 3, 0, 0, 0),
+            segment(1, 6, 0, 0, 0, size, size, 65536),  # PT_LOAD
+            segment(2, 6, dynamic_at, dynamic_at, dynamic_at, 64, 64, 8),  # PT_DYNAMIC
+            segment(0x6474E551, 6, 0, 0, 0, 0, 0, 16),  # PT_GNU_STACK: not executable
+            struct.pack("<8Q", 14, 1, 5, names_at, 6, symbols_at, 0, 0),  # SONAME, STRTAB, SYMTAB
+            bytes(24) + names,
+        ]
+    )
 
 
 def reinstall_command() -> str:

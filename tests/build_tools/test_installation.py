@@ -1,5 +1,6 @@
 """The import refuses a build for another PyTorch, and needs neither a driver nor a venv."""
 
+import ctypes
 import importlib.metadata
 import importlib.util
 import json
@@ -119,7 +120,7 @@ def test_an_extension_that_lacks_a_symbol_of_torch(installation, tmp_path):
 def needing(missing, file):
     """A library that links to another, which is then deleted."""
     absent = compile_library(file.with_name("absent"), "", f"-Wl,-soname,{missing}")
-    compile_library(file, "", "-Wl,--no-as-needed", absent)
+    compile_library(file, "", f"-Wl,-soname,{file.name}", "-Wl,--no-as-needed", absent)
     absent.unlink()
     return str(file)
 
@@ -143,6 +144,8 @@ def test_the_package_loads_libraries_outside_the_venv_and_without_a_driver(
     exec(source.replace("from transformer_engine import _installation", ""), common)
     found, libraries = common["_load_cuda_library_from_python"]("example", strict=True)
     assert found and [lib.answer() for lib in libraries if hasattr(lib, "answer")] == [42]
+    # As NVIDIA's core library links to cuDNN's engine.
+    ctypes.CDLL(needing("libexample_engine.so.9", tmp_path / "libcore.so"))
 
 
 def test_the_package_checks_torch_before_it_loads_a_library(edited, tmp_path):
