@@ -21,28 +21,43 @@ _LARGEST_TUPLE = 1000
 
 
 class Record:
-    """Stands in for an object. It keeps what the pickle would have built that object from."""
+    """Stands in for an object. It keeps all that the pickle would have built that object from."""
 
-    # The class or function that the pickle names, with its module.
+    # The class or function that the pickle names, with its module. Then that module alone.
     name = ""
+    module = ""
+    # What was called, unless the object was made by its class's `__new__` alone.
+    function: object = None
     arguments: tuple[Any, ...]
-    state: Any
-    items: dict[Any, Any]
-    elements: list[Any]
+    keywords: dict[str, object]
+    saved_state: object
+    items: dict[object, object]
+    elements: list[object]
 
-    def __new__(cls, *arguments: object, **_: object) -> Record:
+    def __new__(cls, /, *arguments: object, **keywords: object) -> Record:
         record = super().__new__(cls)
-        record.arguments, record.state, record.items, record.elements = arguments, None, {}, []
+        record.arguments, record.keywords = arguments, keywords
+        record.saved_state, record.items, record.elements = None, {}, []
         return record
 
+    def __init__(self, /, *arguments: object, **keywords: object) -> None:
+        self.function = type(self)
+
     def __call__(self, *arguments: object) -> Record:
-        return Record(*arguments)
+        result = Record(*arguments)
+        result.function = self
+        return result
 
     def __setstate__(self, state: object) -> None:
-        # An object with __slots__ has two dicts.
+        self.saved_state = state
+
+    @property
+    def state(self) -> Any:
+        """The object's attributes. One with `__slots__` has two dicts of them."""
+        state = self.saved_state
         if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):
-            state = {**(state[0] if isinstance(state[0], dict) else {}), **state[1]}
-        self.state = state
+            return {**(state[0] if isinstance(state[0], dict) else {}), **state[1]}
+        return state
 
     def __setitem__(self, key: object, value: object) -> None:
         self.items[key] = value
@@ -56,6 +71,11 @@ class Record:
 
 class PersistentId(Record):
     """A reference to data outside the pickle, such as a tensor's storage."""
+
+
+def record_class(module: str, name: str) -> type[Record]:
+    """Stands in for a class or function."""
+    return type("Record", (Record,), {"name": f"{module}.{name}", "module": module})
 
 
 class RecordUnpickler(pickle.Unpickler):
@@ -73,7 +93,7 @@ class RecordUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
         path = f"{module}.{name}"
         if path not in self._real and path not in self.classes:
-            self.classes[path] = type("Record", (Record,), {"name": path})
+            self.classes[path] = record_class(module, name)
         return self._real.get(path) or self.classes[path]
 
     def persistent_load(self, pid: Iterable[object]) -> PersistentId:
@@ -124,10 +144,15 @@ class Archive:
         self.zip = zipfile.ZipFile(file)
         self.members = {info.filename.partition("/")[2]: info for info in self.zip.infolist()}
 
-    def read(self, name: str) -> bytes:
-        """The content of a member."""
+    def open(self, name: str) -> IO[bytes]:
+        """A member, which is compared with its checksum when it has been read to the end."""
         info = self.members[name]
         # torch.save leaves the checksum 0 if it was told not to compute one.
         if getattr(info, "CRC", None) == 0:
             del info.CRC
-        return self.zip.read(info)
+        return self.zip.open(info)
+
+    def read(self, name: str) -> bytes:
+        """The content of a member."""
+        with self.open(name) as member:
+            return member.read()
