@@ -63,11 +63,7 @@ try:
             "jax": [f"transformer_engine_jax=={UPSTREAM}"],
             "pytorch": [],
         },
-        entry_points={
-            "console_scripts": [
-                "te-checkpoint = transformer_engine.pytorch.checkpointing.cli.__main__:main"
-            ]
-        },
+        entry_points={"console_scripts": ["te-checkpoint = te_checkpoint:main"]},
         options={"egg_info": {"egg_base": "build"}, "bdist_wheel": tags if wheel.binary else {}},
         cmdclass={"build_py": Assemble},
     )

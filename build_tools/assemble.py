@@ -10,6 +10,8 @@ from .errors import BuildError
 from .pin import ROOT
 
 PACKAGE = "transformer_engine"
+# It stands beside the package, whose import needs a GPU driver.
+LAUNCHER = "te_checkpoint.py"
 # The Apache licence asks for a notice in each changed file.
 CHANGE_NOTICE = "\n# Changed from NVIDIA's original by the DCP fork: see its build_tools/edits/.\n"
 
@@ -30,6 +32,7 @@ def package_files(wheel: Path) -> dict[str, bytes]:
         if name in files:
             raise BuildError(f"Upstream now has its own {name}. Rename ours, or make it an edit.")
         files[name] = path.read_bytes()
+    files[LAUNCHER] = (ROOT / LAUNCHER).read_bytes()
     return files
 
 
