@@ -229,7 +229,7 @@ def test_whatever_else_a_file_holds(protocol, tmp_path):
     assert found[0]["name"] == "progress.model.0"
     assert [{**m, "name": ""} for m in found] == [{**m, "name": ""} for m in expected]
 
-    convert(tmp_path / "model.pt", tmp_path / "new.pt")
+    assert "weights_only=True refuses" in convert(tmp_path / "model.pt", tmp_path / "new.pt")
     new = torch.load(tmp_path / "new.pt", weights_only=False)
     timer, *classes = new["nested classes"]
     assert [type(timer), *classes] == [Progress.Timer, Progress.Timer.Unit.SECOND, Progress.Timer]

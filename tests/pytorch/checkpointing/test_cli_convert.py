@@ -47,7 +47,7 @@ def read(path):
 def test_to_the_present_form(source, name, tmp_path):
     source, new = DATA / source, tmp_path / name
     text = convert(source, new, *(("--only", "model") if source.is_dir() else ()))
-    assert "States written in the tensor form: 3" in text
+    assert "States written in the tensor form: 3" in text and "weights_only" not in text
     assert [module["format"] for module in inspect(new, "--json")["modules"]] == ["tensor"] * 3
     model = recorded_model()
     model.load_state_dict(read(new))
