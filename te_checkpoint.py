@@ -6,10 +6,8 @@ They need a GPU driver and take seconds to load, and the command calls none of t
 import importlib.util
 import signal
 import sys
-import types
-from pathlib import Path
 
-# Their __init__.py files load the libraries, so each gets an empty package in its place.
+# Their __init__.py files load the libraries, so these packages are created and never run.
 _PACKAGES = (
     "transformer_engine",
     "transformer_engine.common",
@@ -20,13 +18,10 @@ _PACKAGES = (
 
 def main() -> int:
     """Run the command. The process cannot import the whole package afterwards."""
-    spec = importlib.util.find_spec(_PACKAGES[0])
-    if spec is None or spec.origin is None:
-        sys.exit("te-checkpoint: transformer_engine is not installed. Install it again.")
-    site = Path(spec.origin).parents[1]
     for name in _PACKAGES:
-        package = sys.modules[name] = types.ModuleType(name)
-        package.__path__ = [str(site.joinpath(*name.split(".")))]
+        if (spec := importlib.util.find_spec(name)) is None:
+            sys.exit(f"te-checkpoint: {name} is missing. Install the fork again.")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
     # A scheduler's time limit and a closed terminal get the clean-up that Ctrl-C gets.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
