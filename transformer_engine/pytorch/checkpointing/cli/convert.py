@@ -208,7 +208,10 @@ def _advice(options: Options, checkpoint: Checkpoint, kind: str) -> list[str]:
             " torch.serialization.safe_globals, or leave them out with --only."
         )
     if checkpoint.from_megatron:
-        advice.append("The keys are Megatron-Core's, in which a tensor may hold several layers.")
+        advice.append(
+            "The keys are Megatron-Core's, in which a tensor may hold several layers. What it keeps"
+            " in common.pt, such as the step, is left out."
+        )
     if kind == "pretrained" and not any(options.destination.glob("*config.json")):
         advice.append("from_pretrained also needs the model's config.json in that folder.")
     return advice
