@@ -14,7 +14,6 @@ from frozen_samples import DATA, recorded_model
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.tensor import DTensor, Shard
 from transformer_engine.common.recipe import DelayedScaling
-from without_gpu import without_gpu
 
 WHOLE = torch.arange(32.0).view(8, 4)
 TENSORS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
@@ -66,9 +65,7 @@ def save_all(rank, folder):
 def saved(tmp_path_factory):
     """The folder of the checkpoints, and each rank's state in `differing`."""
     folder = tmp_path_factory.mktemp("ranks")
-    with without_gpu(), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("NVTE_UNFUSED_FP8_UPDATE", "1")
-        return folder, on_ranks(2, lambda rank: save_all(rank, folder))
+    return folder, on_ranks(2, lambda rank: save_all(rank, folder))
 
 
 def state_in(file):
@@ -84,6 +81,15 @@ def test_inspect_finds_every_ranks_state(saved, tmp_path):
         (module,) = inspect(path, "--json")["modules"]
         assert (module["name"], module["rank_states"], module["ranks_lost"]) == ("0", 2, False)
     assert "on 2 ranks for an exact resume" in inspect(saved[0] / "differing")
+
+
+@pytest.mark.parametrize(
+    "sample, advice", [("per-rank", "ranks for an exact resume"), ("tensor-parallel", "size of 2")]
+)
+def test_the_frozen_samples_of_the_layout(sample, advice):
+    report = inspect(DATA / "layout-2" / sample, "--json")
+    assert advice in report["how_to_load"] and report["modules"]
+    assert not any("@" in module["name"] or module["ranks_lost"] for module in report["modules"])
 
 
 @pytest.mark.parametrize("name", ["alone", "lowest"])
