@@ -6,7 +6,8 @@ charges it with all of DCP's fixed costs.
 
 import gc
 import tempfile
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -36,7 +37,9 @@ class FP8StateAlone(TrainingState):
 class ResizingPlanner(dcp.DefaultLoadPlanner):
     """What stock needs to load its own checkpoint."""
 
-    def set_up_planner(self, state_dict: dict, metadata: Any, is_coordinator: bool = False) -> None:
+    def set_up_planner(
+        self, state_dict: dict, metadata: Any = None, is_coordinator: bool = False
+    ) -> None:
         model = state_dict["state"]["model"]
         for key in [key for key in model if key.endswith("_extra_state")]:
             size = metadata.state_dict_metadata[f"state.model.{key}"].size
@@ -89,7 +92,7 @@ class Measurements:
             with self.time(f"{name} save"):
                 saving = dcp.async_save({"state": trained}, checkpoint_id=folder)
                 self.lap(f"{name} blocks")
-                saving.result()
+                cast(Future, saving).result()
             with self.time(f"{name} load"):
                 dcp.load({"state": new}, checkpoint_id=folder, planner=planner)
 

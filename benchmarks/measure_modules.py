@@ -4,8 +4,9 @@ import contextlib
 import io
 import tempfile
 import warnings
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -58,7 +59,6 @@ class Measurements:
             outputs = [m(batch) for m in self.model.modules() if isinstance(m, te.Linear)]
         torch.stack(outputs).sum().backward()
 
-
     def train(self) -> None:
         with self.time("step"):
             self._step()
@@ -97,7 +97,7 @@ class Measurements:
         with tempfile.TemporaryDirectory() as folder:
             with self.time("async_save"):
                 saving = dcp.async_save({"model": self.model.state_dict()}, checkpoint_id=folder)
-            saving.result()
+            cast(Future, saving).result()
             size = sum(file.stat().st_size for file in Path(folder).iterdir())
             self.samples["megabytes"].append(size / 1e6)
 

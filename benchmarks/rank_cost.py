@@ -86,7 +86,9 @@ def main() -> None:
     options = parser.parse_args()
     print(
         "| The ranks | A rank's save plan, s | The coordinator's, s | A rank's load plan, s |"
-        " Metadata, MB | State, MB |\n" + "| --- " * 6 + "|"
+        " Metadata, MB | State, MB |\n"
+        + "| --- " * 6
+        + "|"
     )
     for differs in (False, True):
         print(simulate(options.modules, options.ranks, differs), flush=True)

@@ -40,7 +40,10 @@ def _row(label: str, old: list[float], new: list[float], target: str, unit: str)
 
 
 def module_rows(both: Comparison) -> Iterator[Row]:
-    for call, method, target in (("save", "state_dict", "0.4"), ("load", "load_state_dict", "0.67")):
+    for call, method, target in (
+        ("save", "state_dict", "0.4"),
+        ("load", "load_state_dict", "0.67"),
+    ):
         yield both.in_form(f"`{method}()`", call, "tensor", target="3")
         yield both.in_form("… in the `pickle` form", call, "pickle")
         yield both.whole("… without FP8 state", f"bare {call}", target)

@@ -15,13 +15,15 @@ UPSTREAMS = [
     "nvdlfw-inspect",
     "nvidia-cudnn-frontend>=1.29.0",
 ]
+# te-checkpoint reads and writes such files.
+OURS = ["safetensors"]
 TORCH = f"torch>={MIN_TORCH}"
 NEED_TORCH = ("torch", "nvdlfw-inspect", "transformer_engine_torch")
 CURAND = "libcurand.so"
 
 
 def for_stack(stack: Stack, version: str, with_upstreams_extension: bool) -> list[str]:
-    requirements = [f"{stack.core_package}=={version}", TORCH, *UPSTREAMS]
+    requirements = [f"{stack.core_package}=={version}", TORCH, *UPSTREAMS, *OURS]
     if with_upstreams_extension:
         requirements.append(f"transformer_engine_torch=={version}")
     if not _has_curand(stack):

@@ -13,7 +13,7 @@ import shutil
 import sysconfig
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ranks
 import torch
@@ -91,7 +91,7 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         # The background thread must not share a process group with training.
-        self.group = dist.new_group(backend="gloo")
+        self.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
         self.saving: Future | None = None
 
     def finished(self) -> list[Path]:
@@ -105,7 +105,8 @@ class Checkpoints:
     def save(self, state: TrainingState) -> None:
         self.wait()
         path = self.folder / f"step-{state.step:08}"
-        self.saving = dcp.async_save({"state": state}, checkpoint_id=path, process_group=self.group)
+        saving = dcp.async_save({"state": state}, checkpoint_id=path, process_group=self.group)
+        self.saving = cast(Future, saving)
 
     def wait(self) -> None:
         if self.saving:

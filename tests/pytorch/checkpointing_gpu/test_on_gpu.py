@@ -154,5 +154,3 @@ def test_a_grouped_weight_is_saved_asynchronously(writer_stages, tmp_path, monke
     target.load_state_dict(state)
     for loaded, saved in zip(target.parameters(), source.parameters(), strict=True):
         assert torch.equal(loaded.rowwise_data, saved.rowwise_data)
-
-

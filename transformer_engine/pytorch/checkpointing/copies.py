@@ -5,18 +5,17 @@ from __future__ import annotations
 import enum
 import sys
 import types
-from typing import Any
 
 from .activity import counts
 from .buffers import Meta
 from .catch_up import BACKLOG, POSITIONS, VACATED, Backlog, Clock, freeze, has_place
-from .layer_state import LayerState, Load, Status, layers
+from .layer_state import Layer, LayerState, Load, Status, layers
 from .state import FP8State, Values
 
 _FLAGS = ("name", "trains", "may_train", "frozen", "has_run", "is_discarded")
 
 
-def add_status(module: Any) -> None:
+def add_status(module: Layer) -> None:
     """Called when a layer is constructed."""
     vars(module)["_fp8_status"] = Status()
     layers[module] = None
@@ -48,7 +47,7 @@ def _without_places(metas: dict[str, Meta | None]) -> dict[str, Meta | None]:
     }
 
 
-def restore_status(module: Any) -> None:
+def restore_status(module: Layer) -> None:
     """Called when a layer has been copied or unpickled, which stock or any release has saved."""
     plain = vars(module).get("_fp8_status") or _migrate(vars(module))
     add_status(module)

@@ -93,7 +93,7 @@ def _wrap(owner: object, name: str, around: Callable[[Original, Arguments], obje
 def _extended(planner: object, ours: type[Planner]) -> Iterator[Planner]:
     """For one call, a framework's planner is ours too, and keeps its own methods beneath ours."""
     own: Any = type(planner)
-    planner.__class__ = own if isinstance(planner, ours) else _subclass(ours, own)
+    planner.__class__ = own if isinstance(planner, ours) else _subclass(ours, own)  # type: ignore[arg-type]
     try:
         yield planner  # type: ignore[misc]
     finally:
@@ -133,9 +133,8 @@ def _take_state_dict(original: Original, arguments: Arguments) -> object:
 def _save(original: Original, arguments: Arguments) -> object:
     planner = arguments.get("planner") or DefaultSavePlanner()
     # The deprecated save_state_dict comes here directly.
-    state_dict, safetensors = before_staging(arguments["state_dict"]), _writes_safetensors(
-        arguments
-    )
+    state_dict = before_staging(arguments["state_dict"])
+    safetensors = _writes_safetensors(arguments)
     if not isinstance(planner, DefaultSavePlanner):
         return original(**arguments | {"state_dict": _with_own_keys(state_dict, safetensors)})
     with _extended(planner, TESavePlanner) as ours:
@@ -212,13 +211,13 @@ def _set_model_state(original: Original, arguments: Arguments) -> object:
     model, state_dict, info = arguments["model"], arguments["state_dict"], arguments["info"]
     ours = {name: module for name, module in model.named_modules() if module in layers}
     for name, module in ours.items() if state_dict and info.strict else ():
-        if not has_own_extra_state(type(module)):
+        if not has_own_extra_state(module):
             for key in model_state._get_fqns(model, f"{name}.{EXTRA_STATE}".lstrip(".")):
                 state_dict.setdefault(key, model_state._EXTRA_STATE())
     with_fp8_weights = [m._fp8_state() for m in ours.values() if fp8_weights.fp8_parameters(m)]
     if not (info.broadcast_from_rank0 and with_fp8_weights):
         return original(**arguments)
-    states = {key: value for key, value in state_dict.items() if key.endswith(EXTRA_STATE)}
+    states = {key: value for key, value in state_dict.items() if EXTRA_STATE in key}
     original(model, states, dataclasses.replace(info, strict=False))
     with contextlib.ExitStack() as casts:
         for own in with_fp8_weights:
@@ -229,9 +228,7 @@ def _set_model_state(original: Original, arguments: Arguments) -> object:
 def _initialise_optimizer(original: Original, arguments: Arguments) -> object:
     """PyTorch does that with a step, which would cast loaded FP8 weights again."""
     optimizer = arguments["optim"]
-    loaded = [
-        module for module in living_layers() if module._fp8_status.clock and not optimizer.state
-    ]
+    loaded = [] if optimizer.state else [m for m in living_layers() if m._fp8_status.clock]
     own = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
     weights = [w for module in loaded for w in fp8_weights.fp8_parameters(module) if id(w) in own]
     with fp8_weights.unchanged(weights):

@@ -22,7 +22,7 @@ from torch.utils import _pytree
 from .activity import counts, moment, shared
 from .formats import decode, is_wrapped, to_pickle, to_tensor
 from .fp8_weights import address
-from .layer_state import LayerState
+from .layer_state import Layer, LayerState
 from .state import FORMAT_VERSION, FP8State, Values
 from .warnings import OLD_STATE_DICT, warn_once
 
@@ -37,7 +37,7 @@ class Link:
     """What an entry knows of its layer, and of the weight beside it."""
 
     def __init__(self, own: LayerState, name: str, form: str, weight: Tensor | None) -> None:
-        self.module: Callable[[], Any] = weakref.ref(own.module)
+        self.module: Callable[[], Layer] = weakref.ref(own.module)
         self.name, self.form, self.thread = name, form, threading.get_ident()
         # torch.utils.swap_tensors refuses a parameter that has a weak reference.
         is_alias = weight is not None and not isinstance(weight, torch.nn.Parameter)
@@ -175,7 +175,7 @@ class Entry(Tensor):
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.clone()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return repr(self.plain())
 
 
@@ -285,7 +285,7 @@ def groups_in(node: object, seen: set[int] | None = None) -> Iterator[list[objec
             for item in node:
                 yield from groups_in(item, seen)
         return
-    values = []
+    values: list[object] = []
     for key, value in dict.items(node):
         if isinstance(value, Tensor):
             values.append(value)

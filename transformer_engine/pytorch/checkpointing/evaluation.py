@@ -17,7 +17,7 @@ from .activity import counts, shared
 from .state import ranks_in_job
 
 if TYPE_CHECKING:
-    from .layer_state import LayerState
+    from .layer_state import Layer, LayerState
 
 
 class _Evaluation:
@@ -26,7 +26,7 @@ class _Evaluation:
 
     def __init__(self) -> None:
         # Those whose status holds their amaxes from before an evaluation.
-        self.modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self.modules: weakref.WeakSet[Layer] = weakref.WeakSet()
 
 
 def before_autocast() -> None:

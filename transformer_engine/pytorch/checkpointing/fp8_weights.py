@@ -93,7 +93,7 @@ def _share_current_scale(parameter: torch.Tensor) -> None:
 
 def unchanged(parameters: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
     """Undo every cast to these FP8 weights, and the amaxes that it leaves."""
-    tensors = []
+    tensors: list[torch.Tensor] = []
     for parameter in parameters:
         weight: QuantizedTensor = local(parameter)
         tensors += filter(torch.is_tensor, weight.get_metadata().values())

@@ -16,7 +16,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Container, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 
@@ -46,6 +46,13 @@ from .state import (
 )
 from .warnings import EARLY_STEP, EVALUATED, LOST_RANKS, NO_STATE, OTHER_RECIPE, warn_once
 
+if TYPE_CHECKING:
+    from ..module.base import TransformerEngineBaseModule
+    from ..ops import BasicOperation
+    from ..quantized_tensor import Quantizer
+
+Layer: TypeAlias = "TransformerEngineBaseModule | BasicOperation"
+
 ATTENTION = "DotProductAttention"
 # Under current scaling, attention's delayed slots are the last of its full 9 and 6.
 _MIXED_ATTENTION_SLOTS = {"fwd": 3, "bwd": 2}
@@ -54,9 +61,9 @@ _SAME_LAYOUT = {"LayerNormLinear": "Linear"}
 STASH = "global_fp8_buffer_pos_fwd_recompute"
 
 # Every living layer, in the order of construction.
-layers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
-_waiting_with_fp8_weights: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
-_running_without_state: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+layers: weakref.WeakKeyDictionary[Layer, None] = weakref.WeakKeyDictionary()
+_waiting_with_fp8_weights: weakref.WeakKeyDictionary[Layer, None] = weakref.WeakKeyDictionary()
+_running_without_state: weakref.WeakKeyDictionary[Layer, None] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(eq=False)
@@ -105,13 +112,13 @@ class Status:
     # Of an operation. A pass outside FP8 discards its state, which its FP8 weights go on using.
     has_run: bool = False
     is_discarded: bool = False
-    parked: tuple[dict[str, Any], dict[str, Any]] | None = None
+    parked: tuple[dict[str, Meta | None], dict[str, list[Quantizer]]] | None = None
 
 
 class LayerState(abc.ABC):
     """A view of one layer's FP8 state. What must last is in the layer's `Status`."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Layer) -> None:
         self.module, self.kind = module, _kind_of(module.__class__)
         self.status: Status = module._fp8_status
 
@@ -332,7 +339,9 @@ class LayerState(abc.ABC):
         status.load_without_state = status.amaxes_before_evaluation = None
         status.weight_scale_inv = state.weight_scale_inv if state else None
         was_frozen = status.frozen or status.is_copy
-        status.frozen = state and (state.frozen or ("until_trained" if was_frozen else None))
+        status.frozen = state.frozen if state else None
+        if state and was_frozen:
+            status.frozen = state.frozen or "until_trained"
         status.is_copy = status.kept_evaluation = False
         if not is_sync:
             if state is None or state.trains is False:
@@ -523,7 +532,7 @@ class LayerState(abc.ABC):
             manager.set_autocast_state(outer)
 
 
-def living_layers() -> list[Any]:
+def living_layers() -> list[Layer]:
     """Safe on the thread of an `async_save`, beside which layers may be built."""
     return [module for reference in layers.keyrefs() if (module := reference()) is not None]
 

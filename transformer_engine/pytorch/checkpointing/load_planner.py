@@ -96,13 +96,8 @@ class TELoadPlanner(DefaultLoadPlanner):
             elif sources:
                 reading.weights.add(key)
                 if len(sources) > 1:
-                    warn_once(
-                        OTHER_RANKS,
-                        key,
-                        reading.layout.world_size,
-                        ranks_in_job(),
-                        at=reading.identity,
-                    )
+                    sizes = reading.layout.world_size, ranks_in_job()
+                    warn_once(OTHER_RANKS, key, *sizes, at=reading.identity)
                 if sources[-1] != key:
                     renamed[key], masked[key] = sources[-1], stored[sources[-1]]
         self.metadata = dataclasses.replace(metadata, state_dict_metadata={**stored, **masked})
@@ -211,7 +206,7 @@ class TELoadPlanner(DefaultLoadPlanner):
                         values = reading.to_cast.pop(keys.get(address(weight), ""), None)
                         if values is not None:
                             local(weight).quantize_(values.to(weight.device))  # type: ignore[attr-defined]
-            elif key and not has_own_extra_state(type(module)):
+            elif key and not has_own_extra_state(module):
                 own.status.name = key.rpartition(".")[0]
                 own.note_load_without_state(load)
         for link in filter(None, links.values()):
@@ -219,12 +214,8 @@ class TELoadPlanner(DefaultLoadPlanner):
                 link.module()._fp8_state().note_load_without_state(load)
 
         if reading.rounded:
-            warn_once(
-                ROUNDED_WEIGHTS,
-                reading.rounded,
-                "their shards had different scales",
-                at=reading.identity,
-            )
+            cause = "their shards had different scales"
+            warn_once(ROUNDED_WEIGHTS, reading.rounded, cause, at=reading.identity)
         for key in reading.to_cast if any(value is not None for value in loaded.values()) else ():
             if fp8_weights.has_delayed_scale(flat[key]) and not live:
                 warn_once(ROUNDED_WEIGHTS, key, "they are cast before their scales are loaded")
@@ -249,7 +240,7 @@ class TELoadPlanner(DefaultLoadPlanner):
                 entry.is_absent = True
             return
         has_more = is_wrapped(value) and not value[1].keys() <= ALL_KEYS
-        if link and (not has_own_extra_state(type(link.module())) or _is_decodable(value)):
+        if link and (not has_own_extra_state(link.module()) or _is_decodable(value)):
             link.load(value)
         if entry is not None and entry.link:
             entry.link.run = None
@@ -298,7 +289,7 @@ def _may_be_absent(value: object) -> bool:
     """What a subclass saves of its own must be in the checkpoint, as with the default planner."""
     entry = entry_in(value)
     module = entry.link.module() if entry is not None and entry.link else None
-    return module is None or not has_own_extra_state(type(module))
+    return module is None or not has_own_extra_state(module)
 
 
 def _is_decodable(value: object) -> bool:

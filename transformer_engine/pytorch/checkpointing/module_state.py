@@ -10,7 +10,7 @@ from ..quantization import CustomRecipeState, RecipeState
 from ..quantization import FP8GlobalStateManager as manager
 from ..tensor.float8_tensor import Float8Quantizer
 from .buffers import Meta
-from .layer_state import ATTENTION, LayerState, outside_inference_mode
+from .layer_state import ATTENTION, Layer, LayerState, layers, outside_inference_mode
 
 
 class ModuleState(LayerState):
@@ -68,13 +68,13 @@ class ModuleState(LayerState):
 
 
 @no_torch_dynamo()
-def set_up(module: torch.nn.Module, num_gemms: int) -> None:
+def set_up(module: Layer, num_gemms: int) -> None:
     """Called by an FP8 pass while the module awaits its set-up."""
     ModuleState(module).set_up(num_gemms)
 
 
 @no_torch_dynamo()
-def begin_delayed_pass(module: torch.nn.Module) -> None:
+def begin_delayed_pass(module: Layer) -> None:
     """Called by a pass under delayed scaling, unless it is one more training pass."""
     trains = torch.is_grad_enabled() or is_fp8_activation_recompute_enabled()
     ModuleState(module).begin_delayed_pass(trains)
@@ -84,9 +84,9 @@ def set_aside_waiting_states(callables: Iterable[object]) -> Callable[[], None]:
     """Keep loaded states out of the warm-up of CUDA graph capture. The result puts them back."""
     waiting = []
     for model in callables:
-        for module in model.modules() if isinstance(model, torch.nn.Module) else ():
-            if hasattr(module, "_fp8_status") and module._fp8_status.awaits_setup:
-                own: LayerState = module._fp8_state()
+        modules: Iterable[Layer] = model.modules() if isinstance(model, torch.nn.Module) else ()
+        for layer in modules:
+            if layer in layers and (own := layer._fp8_state()).status.awaits_setup:
                 own.begin_setup()
                 if own.status.waiting is not None:
                     waiting.append((own, own.snapshot()))

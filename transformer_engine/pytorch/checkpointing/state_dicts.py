@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -13,25 +12,25 @@ from ..export import is_in_onnx_export_mode
 from .activity import moment, shared
 from .entry import DictEntry, Entry, Link, encode, entry_in, is_sync
 from .formats import chosen_format, decode, is_native, to_tensor
-from .layer_state import LayerState, Load
+from .layer_state import Layer, LayerState, Load
 from .layout import EXTRA_STATE, Layout, merge_copies
 from .state import ALL_KEYS, FP8State, Values, ranks_in_job, this_rank
 from .tensor_parallel import suffix_for
 from .warnings import OTHER_RANKS, warn_once
 
 StateDict = dict[str, Any]
+_OURS = "transformer_engine."
 
 
-@functools.cache
-def has_own_extra_state(cls: Any) -> bool:
+def has_own_extra_state(layer: Layer) -> bool:
     """Whether a subclass saves or loads more than FP8 state."""
-    methods = cls.get_extra_state, cls.set_extra_state
-    return not all(method.__module__.startswith("transformer_engine.") for method in methods)
+    cls = type(layer)
+    saving, loading = cls.get_extra_state.__module__, cls.set_extra_state.__module__
+    return not (saving.startswith(_OURS) and loading.startswith(_OURS))
 
 
-@functools.cache
-def _is_megatrons(cls: type) -> bool:
-    return hasattr(cls, "sharded_state_dict")
+def _is_megatrons(layer: Layer) -> bool:
+    return hasattr(type(layer), "sharded_state_dict")
 
 
 def _form(own: LayerState) -> str | None:
@@ -40,7 +39,7 @@ def _form(own: LayerState) -> str | None:
     if form != "pickle" and is_in_onnx_export_mode():
         return "tensor"
     # Megatron-Core unpickles the state of a GroupedLinear, to split it by expert.
-    return form or ("pickle" if _is_megatrons(type(own.module)) else None)
+    return form or ("pickle" if _is_megatrons(own.module) else None)
 
 
 def get_extra_state(own: LayerState) -> Values | torch.Tensor:
@@ -48,7 +47,7 @@ def get_extra_state(own: LayerState) -> Values | torch.Tensor:
     state = own.snapshot()
     if state is None:
         return to_tensor(None)
-    if own.kind == "GroupedLinear" and _is_megatrons(type(own.module)):
+    if own.kind == "GroupedLinear" and _is_megatrons(own.module):
         # It splits the pickle only while this is set, which a pass outside FP8 ends.
         own.module.fp8_meta["fp8_checkpoint"] = True
     return encode(own, state, _form(own) or "dict")
@@ -77,7 +76,7 @@ def add_entry(own: LayerState, state_dict: StateDict, prefix: str) -> None:
 
 def _as_entry(value: object, own: LayerState, state_dict: StateDict, prefix: str) -> object:
     entry: Entry | DictEntry
-    form, is_ours = _form(own), not has_own_extra_state(type(own.module))
+    form, is_ours = _form(own), not has_own_extra_state(own.module)
     if is_native(value):
         is_ours = is_ours or value.keys() <= ALL_KEYS
         if form == "dict" or not is_ours:
@@ -153,7 +152,7 @@ def state_first(
         else:
             load_state()
         yield
-    if key in missing_keys[known:] and (key in taken or not has_own_extra_state(type(module))):
+    if key in missing_keys[known:] and (key in taken or not has_own_extra_state(module)):
         del missing_keys[missing_keys.index(key, known)]
 
 

@@ -50,12 +50,9 @@ class Shards:
         self.split: set[int] = set()
         self.whole: set[int] = set()
         for module in living_layers():
-            weights, group = [p for p in module._parameters.values() if p is not None], _group(
-                module
-            )
-            (self.whole if group is None else self.split).update(
-                filter(None, map(address, weights))
-            )
+            weights = [p for p in module._parameters.values() if p is not None]
+            group, addresses = _group(module), filter(None, map(address, weights))
+            (self.whole if group is None else self.split).update(addresses)
             if group is not None:
                 self.groups.update({weight.shape: group for weight in weights})
                 self.suffixes.add(tensor_parallel_suffix(group.rank(), group.size()))
