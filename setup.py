@@ -63,7 +63,15 @@ try:
             "jax": [f"transformer_engine_jax=={UPSTREAM}"],
             "pytorch": [],
         },
-        entry_points={"console_scripts": ["te-checkpoint = te_checkpoint:main"]},
+        entry_points={
+            "console_scripts": ["te-checkpoint = te_checkpoint:main"],
+            "lightning.pytorch.callbacks_factory": [
+                "transformer_engine = te_lightning_callbacks:for_lightning"
+            ],
+            "pytorch_lightning.callbacks_factory": [
+                "transformer_engine = te_lightning_callbacks:for_pytorch_lightning"
+            ],
+        },
         options={"egg_info": {"egg_base": "build"}, "bdist_wheel": tags if wheel.binary else {}},
         cmdclass={"build_py": Assemble},
     )

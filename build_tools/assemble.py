@@ -27,7 +27,7 @@ def package_files(wheel: Path) -> dict[str, bytes]:
         files[name] = (text + CHANGE_NOTICE).encode()
     # At import, an edit of ours checks that each of these still has its notice.
     files[f"{PACKAGE}/CHANGED.txt"] = "".join(f"{name}\n" for name in sorted(edited)).encode()
-    for path in (ROOT / PACKAGE).rglob("*.py"):
+    for path in [*(ROOT / PACKAGE).rglob("*.py"), ROOT / "te_lightning_callbacks.py"]:
         name = path.relative_to(ROOT).as_posix()
         if name in files:
             raise BuildError(f"Upstream now has its own {name}. Rename ours, or make it an edit.")

@@ -27,6 +27,9 @@ EDITS = [
                 TELoadPlanner,
                 TESavePlanner,
                 extra_state_format,
+                load_fp8_state,
+                save_fp8_state,
+                trainer_callback,
                 use_dcp_planners,
             )
         """,

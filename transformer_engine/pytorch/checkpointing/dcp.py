@@ -26,6 +26,7 @@ from torch.distributed.checkpoint import (
 from torch.distributed.checkpoint import state_dict as model_state
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint._state_dict_stager import StateDictStager
+from torch.distributed.pipelining import schedules
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -45,6 +46,7 @@ from .save_planner import (
 )
 from .state import ranks_in_job
 from .state_dicts import has_own_extra_state
+from .trainers import check_resume, without_trace
 from .warnings import ROUNDED_WEIGHTS, warn_once
 
 PLANNERS_ENV = "NVTE_USE_DCP_PLANNERS"
@@ -76,6 +78,8 @@ def use_dcp_planners() -> None:
     _wrap(model_state, "_load_model_state_dict", _set_model_state)
     _wrap(model_state, "_init_optim_state", _initialise_optimizer)
     _wrap(torch.serialization, "_save", _torch_save)
+    _wrap(schedules.PipelineScheduleSingle, "_initialize_stage", _find_shapes)
+    _wrap(schedules.PipelineScheduleMulti, "_initialize_stages", _find_shapes)
 
 
 def _wrap(owner: object, name: str, around: Callable[[Original, Arguments], object]) -> None:
@@ -244,8 +248,17 @@ def _torch_save(original: Original, arguments: Arguments) -> object:
         Saving.current.reset(token)
 
 
-def _before_optimizer_step(*_: object) -> None:
+def _find_shapes(original: Original, arguments: Arguments) -> object:
+    """A pipeline runs its stages on made-up values, in a resumed job as in a new one."""
+    schedule = arguments["self"]
+    stages = getattr(schedule, "_stages", None) or [schedule._stage]
+    with without_trace([stage.submod for stage in stages] if layers else []):
+        return original(**arguments)
+
+
+def _before_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if not torch.compiler.is_compiling():
+        check_resume(optimizer)
         before_optimizer_step()
 
 

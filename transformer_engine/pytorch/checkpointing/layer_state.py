@@ -96,6 +96,9 @@ class Status:
     weight_scale_inv: tuple[float, ...] | None = None
     # Set by a load that had no key for the state, until a recipe needs some.
     load_without_state: Load | None = None
+    # Whether it was frozen after its latest load, and another has passed it over, as an adapter's.
+    was_loaded_frozen: bool = False
+    is_left_out: bool = False
     clock: Clock | None = None
     backlog: Backlog | None = None
 
@@ -161,6 +164,10 @@ class LayerState(abc.ABC):
     def is_running(self) -> bool:
         """Whether the buffers are those of the live recipe."""
         return self.status.waiting is None and self.has_run()
+
+    def has_frozen_weights(self) -> bool:
+        """Whether none of the layer's own parameters trains."""
+        return not any(p is not None and p.requires_grad for p in self.module._parameters.values())
 
     def title(self) -> str:
         """How a message names the layer."""
@@ -337,6 +344,7 @@ class LayerState(abc.ABC):
         status.loads, status.loaded_at, status.is_sync = status.loads + 1, moment(), is_sync
         status.awaits_delayed_pass, status.has_state_without_weights = True, True
         status.load_without_state = status.amaxes_before_evaluation = None
+        status.was_loaded_frozen, status.is_left_out = self.has_frozen_weights(), False
         status.weight_scale_inv = state.weight_scale_inv if state else None
         was_frozen = status.frozen or status.is_copy
         status.frozen = state.frozen if state else None

@@ -143,6 +143,8 @@ def state_first(
                 at_end.enter_context(own.casting_weights())
         elif has_weights or not module._parameters:
             own.note_load_without_state(call.load)
+        elif own.has_frozen_weights() and not own.status.was_loaded_frozen:
+            own.status.is_left_out = True
 
     with contextlib.ExitStack() as at_end:
         at_end.callback(state_dict.update, taken)

@@ -20,8 +20,14 @@ class InexactResumeWarning(UserWarning):
 NO_STATE = (
     "The weights of {} were loaded without FP8 state, and it now runs under delayed scaling. It"
     " goes on from the scales that it has, so this is not an exact resume. To resume exactly, keep"
-    " the _extra_state keys when saving and loading. If this run only starts from those weights,"
-    " nothing is wrong."
+    " the _extra_state keys when saving and loading, or use te.save_fp8_state and"
+    " te.load_fp8_state. If this run only starts from those weights, nothing is wrong."
+)
+OPTIMIZER_ALONE = (
+    "The optimizer continues an earlier run, but the FP8 state of {} was not loaded with it, so the"
+    " resume is not exact. Give Transformers' Trainer callbacks=[te.trainer_callback()] when it"
+    " saves and when it resumes. Elsewhere, call te.save_fp8_state(model, folder) after the save and"
+    " te.load_fp8_state(model, folder) after the load."
 )
 OTHER_RECIPE = (
     "The FP8 recipe is not the one that the checkpoint was saved with: {}. The live recipe wins,"
