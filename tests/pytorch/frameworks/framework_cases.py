@@ -8,15 +8,18 @@ from pathlib import Path
 SAVE_EVERY, RESUME_STEP, LAST_STEP = 2, 4, 7
 TORCHTITANS = ("torchtitan-0.2.2", "torchtitan-0.3.0", "torchtitan-0.4.0")
 NEMO = "nemo_automodel-0.7.0"
-INSTALLED_APART = (*TORCHTITANS, NEMO)
+DEEPSPEED = "deepspeed-0.20.4"
+INSTALLED_APART = (*TORCHTITANS, NEMO, DEEPSPEED)
 # For each framework: the script that drives it, and the packages that this imports.
 SCRIPTS = {
     **dict.fromkeys(TORCHTITANS, ("in_torchtitan", ("torchdata", "tyro"))),
-    "transformers": ("in_transformers", ("transformers", "accelerate")),
+    "transformers": ("in_transformers", ("transformers", "accelerate", "peft")),
     "accelerate": ("in_accelerate", ("accelerate",)),
     "lightning": ("in_lightning", ("lightning",)),
     "megatron": ("in_megatron", ("megatron",)),
     NEMO: ("in_nemo_automodel", ("transformers", "torchdata")),
+    DEEPSPEED: ("in_deepspeed", ()),
+    "pipelining": ("in_pipelining", ()),
     "plain": ("in_plain_dcp", ()),
 }
 
@@ -34,17 +37,19 @@ class Setup:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    """A case that is not exact must warn when it resumes."""
+
     saver: Setup
     loader: Setup
-    expect: str
+    is_exact: bool
 
 
 def setup(framework, ranks=2, stock=False, environment=(), **options):
     return Setup(framework, tuple(options.items()), ranks, stock, environment)
 
 
-def case(saver, loader=None, expect="exact"):
-    return Case(saver, loader or saver, expect)
+def case(saver, loader=None, is_exact=True):
+    return Case(saver, loader or saver, is_exact)
 
 
 def folder_of(framework):
@@ -63,10 +68,6 @@ CASES = {}
 for name in TORCHTITANS:
     for mode in ("sync", "async", "pinned"):
         CASES[f"{name}-{mode}"] = case(setup(name, mode=mode))
-# It stages a state dict from before training, on a thread beside the next step.
-CASES["torchtitan-0.2.2-pinned"] = case(
-    setup("torchtitan-0.2.2", mode="pinned"), expect="exact, or a warning at the save"
-)
 
 for name in ("transformers", "accelerate"):
     CASES[f"{name}-unsharded"] = case(setup(name, ranks=1, fsdp=None))
@@ -84,31 +85,62 @@ for name, ranks, fsdp, weights in (
     )
 
 for name, fsdp in (("full", "FULL_STATE_DICT"), ("sharded", "SHARDED_STATE_DICT")):
-    CASES[f"transformers-{name}-evaluation"] = case(
-        setup("transformers", fsdp=fsdp, evaluate=True), expect="a warning at the save"
-    )
-CASES["transformers-sharded-evaluation-planners"] = case(
-    setup(
-        "transformers",
-        environment=(("NVTE_USE_DCP_PLANNERS", "1"),),
-        fsdp="SHARDED_STATE_DICT",
-        evaluate=True,
-    )
+    CASES[f"transformers-{name}-evaluation"] = case(setup("transformers", fsdp=fsdp, evaluate=True))
+
+CASES["accelerate-fp8"] = case(setup("accelerate", 1, fsdp=None, switch=True))
+switched = setup("transformers", 1, switch=True)
+CASES["transformers-fp8"] = case(switched, is_exact=False)
+# The file has the state, so the callback mends a checkpoint that was saved without it.
+CASES["transformers-fp8-callback"] = case(
+    switched, setup("transformers", 1, switch=True, callback=True)
+)
+CASES["transformers-fp8-callback-ddp"] = case(setup("transformers", switch=True, callback=True))
+CASES["transformers-fp8-converted-first"] = case(setup("transformers", 1, switch="converted first"))
+CASES["transformers-eval_on_start-callback"] = case(
+    setup("transformers", 1, callback=True, evaluate="on start")
 )
 
-for api in ("trainer", "fabric"):
-    full = setup("lightning", api=api, distributed=False)
-    CASES[f"lightning-{api}"] = case(setup("lightning", api=api, distributed=True))
-    CASES[f"lightning-{api}-full"] = case(full, expect="a warning at the resume")
-    CASES[f"lightning-{api}-full-remedy"] = case(
-        full, setup("lightning", api=api, distributed=False, remedy=True)
-    )
+lora = setup("transformers", 1, adapter="lora", callback=True)
+CASES["peft-lora-callback"] = case(lora)
+CASES["peft-lora"] = case(lora, setup("transformers", 1, adapter="lora"), is_exact=False)
+CASES["peft-lora-on-a-base-with-state"] = case(
+    lora, setup("transformers", 1, adapter="lora on a base with state"), is_exact=False
+)
+CASES["peft-lora-callback-ddp"] = case(setup("transformers", adapter="lora", callback=True))
+CASES["peft-modules_to_save"] = case(setup("transformers", 1, adapter="modules_to_save"))
+for name, adapter in (("save_pretrained", "modules_to_save"), ("save_fp8_state", "lora")):
+    CASES[f"peft-{name}"] = case(setup("transformers", 1, adapter=adapter, own_loop=True))
+
+for name, ranks, options in (
+    ("fp8", 1, {"switch": "convert"}),
+    ("fp8-not-strict", 1, {"switch": "convert", "strict": False}),
+    ("fp8-configure_model", 1, {"switch": "convert", "build_late": True}),
+    ("fp8-replace_layers", 1, {"switch": "replace", "build_late": True}),
+    ("fp8-pytorch_lightning", 1, {"switch": "convert", "package": "pytorch_lightning"}),
+    ("sanity-check", 1, {"switch": "convert", "validate_every": 100}),
+    ("ddp-validation", 2, {"switch": "convert", "strategy": "ddp", "validate_every": 1}),
+    ("fsdp-sharded", 2, {"strategy": "fsdp sharded"}),
+    ("fsdp-full", 2, {"strategy": "fsdp full"}),
+    ("model-parallel-sharded", 2, {"strategy": "parallel sharded"}),
+    ("model-parallel-full", 2, {"strategy": "parallel full"}),
+):
+    CASES[f"lightning-{name}"] = case(setup("lightning", ranks, **options))
+CASES["fabric-sharded"] = case(setup("lightning", fabric="sharded"))
+full = setup("lightning", fabric="full")
+CASES["fabric-full"] = case(full, is_exact=False)
+CASES["fabric-full-remedy"] = case(full, setup("lightning", fabric="full", remedy=True))
+
+for stage in (1, 2, 3):
+    CASES[f"deepspeed-zero{stage}"] = case(setup(DEEPSPEED, stage=stage))
+
+CASES["pipelining-gpipe"] = case(setup("pipelining"))
+CASES["pipelining-static-shapes"] = case(setup("pipelining", static=True))
+CASES["pipelining-interleaved"] = case(setup("pipelining", interleaved=True))
 
 CASES["nemo-torch_save"] = case(setup(NEMO, save_format="torch_save"))
-CASES["nemo-safetensors"] = case(
-    setup(NEMO, save_format="safetensors"), expect="a warning at the resume"
-)
-CASES["nemo-safetensors-remedy"] = case(setup(NEMO, save_format="safetensors", remedy=True))
+remedied = setup(NEMO, save_format="safetensors", remedy=True)
+CASES["nemo-safetensors"] = case(remedied, setup(NEMO, save_format="safetensors"), is_exact=False)
+CASES["nemo-safetensors-remedy"] = case(remedied)
 
 MEGATRON = {
     "dense": {"ranks": 1},
@@ -131,8 +163,34 @@ for name, layout in (
     ("torchtitan-0.2.2-sync", "torchtitan"),
     ("torchtitan-0.4.0-sync", "torchtitan"),
     ("accelerate-sharded", "accelerate"),
-    ("lightning-fabric", "fabric"),
+    ("fabric-sharded", "fabric"),
 ):
     plain = setup("plain", layout=layout)
     CASES[f"{name}-to-plain"] = case(CASES[name].saver, plain)
     CASES[f"{name}-from-plain"] = case(plain, CASES[name].saver)
+
+# One case of each kind runs without a GPU too, where there may be only two cores.
+ON_THE_CPU = {
+    "torchtitan-0.2.2-pinned",
+    "torchtitan-0.4.0-async",
+    "transformers-from_pretrained",
+    "transformers-sharded-evaluation",
+    "transformers-fp8",
+    "transformers-fp8-callback",
+    "transformers-eval_on_start-callback",
+    "peft-lora",
+    "peft-lora-callback",
+    "peft-lora-on-a-base-with-state",
+    "peft-save_pretrained",
+    "lightning-fp8-configure_model",
+    "lightning-sanity-check",
+    "lightning-ddp-validation",
+    "lightning-model-parallel-full",
+    "fabric-full-remedy",
+    "deepspeed-zero3",
+    "pipelining-gpipe",
+    "pipelining-interleaved",
+    "nemo-safetensors-remedy",
+    "megatron-experts-ep",
+}
+assert ON_THE_CPU <= CASES.keys()

@@ -72,7 +72,7 @@ def join_ranks(job, rank, device):
     if ranks > 1:
         # Each rank is a host of its own with one GPU, which is how NCCL lets them share it.
         os.environ.update(RANK=f"{rank}", NODE_RANK=f"{rank}", NCCL_HOSTID=f"rank{rank}")
-        os.environ.update(WORLD_SIZE=f"{ranks}", LOCAL_RANK="0")
+        os.environ.update(WORLD_SIZE=f"{ranks}", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     if device == "cuda":
         torch.cuda.set_device(0)
     if ranks > 1 or job.setup.framework == "megatron":
@@ -85,8 +85,13 @@ def join_ranks(job, rank, device):
         )
 
 
+def kernels_for(device):
+    if device == "cuda":
+        return contextlib.nullcontext()
+    return importlib.import_module("emulated_kernels").emulated_kernels()
+
+
 def run_rank(script, job, rank, device):
-    from emulated_kernels import emulated_kernels
     from framework_model import Run, results_of
     from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
@@ -99,8 +104,7 @@ def run_rank(script, job, rank, device):
         FP8GlobalStateManager.reset()
         torch.manual_seed(seed)
         run = Run(device, job.checkpoints, job.folder / name, first_step, control)
-        kernels = emulated_kernels() if device == "cpu" else contextlib.nullcontext()
-        with kernels, warnings.catch_warnings(record=True) as caught:
+        with kernels_for(device), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             results = results_of(script.train(run, **dict(job.setup.options)))
         results.update({"warnings": [], "other warnings": []})
@@ -148,6 +152,8 @@ def main(device, path):
     jobs = pickle.loads(Path(path).read_bytes())
     model = import_before_cuda("framework_model")
     assert all(job.setup.stock != hasattr(model.te, "TESavePlanner") for job in jobs), model.te
+    if device == "cpu":
+        importlib.import_module("emulated_kernels")
     slots = multiprocessing.Semaphore(max(2, len(os.sched_getaffinity(0)) // 2))
     running = {}
     for framework in dict.fromkeys(job.setup.framework for job in jobs):

@@ -1,6 +1,8 @@
 """The model and the data that the frameworks train, and what is compared afterwards."""
 
+import contextlib
 import dataclasses
+import functools
 from pathlib import Path
 
 import torch
@@ -36,33 +38,41 @@ class Run:
 
 
 class Block(torch.nn.Module):
-    def __init__(self, device):
+    def __init__(self, device, plain=False):
         super().__init__()
+        linear = functools.partial(te.Linear, params_dtype=torch.bfloat16)
+        linear = torch.nn.Linear if plain else linear
         # A norm's kernel would be compiled in each process anew.
-        self.shift = te.ops.Bias(HIDDEN, device=device, dtype=torch.bfloat16)
-        self.up = te.Linear(HIDDEN, 2 * HIDDEN, device=device, params_dtype=torch.bfloat16)
-        self.down = te.Linear(2 * HIDDEN, HIDDEN, device=device, params_dtype=torch.bfloat16)
+        self.shift = torch.nn.Identity()
+        if not plain:
+            self.shift = te.ops.Bias(HIDDEN, device=device, dtype=torch.bfloat16)
+        self.up = linear(HIDDEN, 2 * HIDDEN, device=device).bfloat16()
+        self.down = linear(2 * HIDDEN, HIDDEN, device=device).bfloat16()
 
     def forward(self, x):
         # The input joins the normalised one, so that the batch's size shows in every amax.
-        return x + self.down(
-            self.up(x + self.shift(torch.nn.functional.layer_norm(x, (HIDDEN,)))).relu()
-        )
+        normalised = torch.nn.functional.layer_norm(x, (HIDDEN,)).to(x.dtype)
+        return x + self.down(self.up(x + self.shift(normalised)).relu())
 
 
 class Model(torch.nn.Module):
-    """As in a real model, some modules have no FP8 state: the biases, and the head in BF16."""
+    """As in a real model, some modules have no FP8 state: the biases, and the head in BF16.
 
-    def __init__(self, device, control):
+    A plain model knows nothing of Transformer Engine, and leaves FP8 to the trainer's switch.
+    """
+
+    def __init__(self, device, control, plain=False):
         super().__init__()
-        self.blocks = torch.nn.Sequential(Block(device), Block(device))
-        self.head = te.Linear(HIDDEN, HIDDEN, device=device, params_dtype=torch.bfloat16)
-        self.losses = []
+        self.blocks = torch.nn.Sequential(Block(device, plain), Block(device, plain))
+        self.head = torch.nn.Identity()
+        if not plain:
+            self.head = te.Linear(HIDDEN, HIDDEN, device=device, params_dtype=torch.bfloat16)
+        self.plain, self.losses = plain, []
         if control:
             hide_fp8_state(self)
 
     def forward(self, x):
-        with te.autocast(recipe=RECIPE):
+        with contextlib.nullcontext() if self.plain else te.autocast(recipe=RECIPE):
             hidden = self.blocks(x)
         loss = loss_of(self.head(hidden), x)
         if torch.is_grad_enabled():
@@ -81,12 +91,8 @@ def hide_fp8_state(model):
         for key in [key for key in state_dict if key.endswith("_extra_state")]:
             del state_dict[key]
 
-    def forgive(module, keys):
-        keys.missing_keys[:] = [key for key in keys.missing_keys if "_extra_state" not in key]
-
     model.register_state_dict_post_hook(strip)
     model.register_load_state_dict_pre_hook(strip)
-    model.register_load_state_dict_post_hook(forgive)
 
 
 def shard(model, device):

@@ -6,14 +6,14 @@ from unittest import mock
 
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from framework_cases import SAVE_EVERY
-from framework_model import Model, adam, batch
+from framework_model import RECIPE, Model, adam, batch
 
 
 @contextlib.contextmanager
-def allow_fsdp(run):
+def allow_fsdp(run, fsdp):
     """Accelerate shards only where it finds GPUs, although FSDP2 runs on the CPU too."""
     with contextlib.ExitStack() as patches:
-        if run.device == "cpu" and "WORLD_SIZE" in os.environ:
+        if fsdp and run.device == "cpu":
             found = ("gloo", DistributedType.MULTI_GPU)
             patches.enter_context(mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu"))
             patches.enter_context(
@@ -22,7 +22,15 @@ def allow_fsdp(run):
         yield
 
 
-def train(run, fsdp):
+def switch_fp8_on():
+    """As `accelerate launch --mixed_precision fp8 --fp8_backend te` does."""
+    os.environ.update(ACCELERATE_MIXED_PRECISION="fp8", ACCELERATE_FP8_BACKEND="TE")
+    os.environ.update(ACCELERATE_FP8_AMAX_HISTORY_LEN=str(RECIPE.amax_history_len))
+
+
+def train(run, fsdp, switch=False):
+    if switch:
+        switch_fp8_on()
     plugin = fsdp and FullyShardedDataParallelPlugin(
         fsdp_version=2,
         state_dict_type=fsdp,
@@ -30,10 +38,10 @@ def train(run, fsdp):
         auto_wrap_policy="transformer_based_wrap",
         transformer_cls_names_to_wrap=["Block"],
     )
-    with allow_fsdp(run):
+    with allow_fsdp(run, fsdp):
         accelerator = Accelerator(fsdp_plugin=plugin)
     assert accelerator.is_fsdp2 == bool(fsdp)
-    model = Model(run.device, run.control)
+    model = Model(run.device, run.control, plain=switch)
     model, optimizer = accelerator.prepare(model, adam(model))
     if run.first_step:
         accelerator.load_state(run.folder / f"step-{run.first_step}")

@@ -1,31 +1,23 @@
-"""Lightning's Trainer and Fabric, with ModelParallelStrategy."""
+"""Lightning's Trainer with its FP8 switch and its strategies, and Fabric."""
+
+import importlib
 
 import lightning
 import torch
 import torch.distributed as dist
+import transformer_engine.pytorch as te
 from framework_cases import LAST_STEP, SAVE_EVERY
-from framework_model import Model, adam, batch, shard
-from lightning.fabric.plugins.environments import LightningEnvironment
+from framework_model import RECIPE, Block, Model, adam, batch, shard
 from lightning.fabric.strategies import ModelParallelStrategy as FabricStrategy
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import ModelParallelStrategy as TrainerStrategy
 
 
-def load_fp8_state(model, path, key):
-    """The remedy in docs/frameworks.md."""
-    saved = torch.load(path, map_location="cpu", mmap=True)[key]
-    fp8_state = {name: value for name, value in saved.items() if name.endswith("_extra_state")}
-    model.load_state_dict(fp8_state, strict=False)
+class Steps:
+    """The methods of a LightningModule."""
 
-
-class Module(lightning.LightningModule):
-    def __init__(self, run, remedy):
+    def __init__(self, run, plain, build_late, is_parallel):
         super().__init__()
-        self.run, self.remedy = run, remedy
-        self.net = Model(run.device, run.control)
-
-    def configure_model(self):
-        shard(self.net, self.run.device)
+        self.run, self.plain, self.is_parallel = run, plain, is_parallel
+        self.net = None if build_late else Model(run.device, run.control, plain)
 
     def configure_optimizers(self):
         return adam(self)
@@ -33,51 +25,91 @@ class Module(lightning.LightningModule):
     def training_step(self, _):
         return self.net(batch(self.global_step, self.global_rank, self.run.device))
 
-    def on_load_checkpoint(self, checkpoint):
-        if self.remedy:
-            load_fp8_state(self, self.trainer.ckpt_path, "state_dict")
+    def validation_step(self, _, index):
+        """Large enough to set the next scales. The largest is beyond the sanity check's batches."""
+        size = 2 + self.global_step + self.global_rank * index
+        self.net(batch(99, self.global_rank, self.run.device) * size)
 
 
-def cluster(run):
+class ConfiguredSteps(Steps):
+    def configure_model(self):
+        self.net = self.net or Model(self.run.device, self.run.control, self.plain)
+        if self.is_parallel:
+            shard(self.net, self.run.device)
+
+
+def cluster(run, package, *plugins):
     return {
         "accelerator": run.device,
         "devices": 1,
-        "num_nodes": dist.get_world_size(),
+        "num_nodes": dist.get_world_size() if dist.is_initialized() else 1,
         # Otherwise Lightning starts MPI, to see whether it runs under it.
-        "plugins": [LightningEnvironment()],
+        "plugins": [package.plugins.environments.LightningEnvironment(), *plugins],
     }
 
 
-def with_trainer(run, distributed, remedy):
-    saves = ModelCheckpoint(
+def build_strategy(pl, name):
+    kind, _, files = name.partition(" ")
+    if kind == "fsdp":
+        return pl.strategies.FSDPStrategy(state_dict_type=files, auto_wrap_policy={Block})
+    if kind == "parallel":
+        return pl.strategies.ModelParallelStrategy(save_distributed_checkpoint=files == "sharded")
+    return name
+
+
+def with_trainer(
+    run,
+    package="lightning.pytorch",
+    strategy="auto",
+    switch=None,
+    strict=True,
+    build_late=False,
+    validate_every=0,
+):
+    """Each epoch ends with a save, after its validation if it has one."""
+    pl = importlib.import_module(package)
+    saves = pl.callbacks.ModelCheckpoint(
         run.folder,
         "step-{step}",
         auto_insert_metric_name=False,
-        every_n_train_steps=SAVE_EVERY,
+        save_on_train_epoch_end=True,
         save_top_k=-1,
     )
-    trainer = lightning.Trainer(
-        strategy=TrainerStrategy(save_distributed_checkpoint=distributed),
+    plugins = []
+    if switch:
+        # This is precision="transformer-engine", with the tests' recipe.
+        options = {"recipe": RECIPE, "replace_layers": switch == "replace" or None}
+        plugins = [pl.plugins.TransformerEnginePrecision(weights_dtype=torch.bfloat16, **options)]
+    trainer = pl.Trainer(
+        strategy=build_strategy(pl, strategy),
         max_steps=LAST_STEP,
         callbacks=[] if run.first_step else [saves],
         enable_checkpointing=not run.first_step,
+        check_val_every_n_epoch=validate_every or 1,
+        limit_val_batches=3 if validate_every else 0,
         default_root_dir=run.scratch,
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **cluster(run),
+        **cluster(run, pl, *plugins),
     )
-    module = Module(run, remedy)
+    if run.control:
+        trainer.callbacks.clear()
+    is_parallel = strategy.startswith("parallel")
+    steps = ConfiguredSteps if build_late or is_parallel else Steps
+    module = type("Module", (steps, pl.LightningModule), {})
+    module = module(run, bool(switch), build_late, is_parallel)
+    module.strict_loading = strict
     checkpoint = run.folder / f"step-{run.first_step}.ckpt" if run.first_step else None
-    trainer.fit(module, range(LAST_STEP), ckpt_path=checkpoint)
+    trainer.fit(module, range(SAVE_EVERY), range(3), ckpt_path=checkpoint)
     return module.net
 
 
-def with_fabric(run, distributed, remedy):
+def with_fabric(run, files, remedy=False):
     strategy = FabricStrategy(
-        lambda model, _: shard(model, run.device), save_distributed_checkpoint=distributed
+        lambda model, _: shard(model, run.device), save_distributed_checkpoint=files == "sharded"
     )
-    fabric = lightning.Fabric(strategy=strategy, **cluster(run))
+    fabric = lightning.Fabric(strategy=strategy, **cluster(run, lightning.fabric))
     fabric.launch()
     net = Model(run.device, run.control)
     model = fabric.setup(net)
@@ -85,8 +117,8 @@ def with_fabric(run, distributed, remedy):
     state = {"model": model, "optimizer": optimizer}
     if run.first_step:
         fabric.load(run.folder / f"step-{run.first_step}", state)
-        if remedy:
-            load_fp8_state(model, run.folder / f"step-{run.first_step}", "model")
+        if remedy and not run.control:
+            te.load_fp8_state(model, run.folder / f"step-{run.first_step}", "model")
     for step in run.steps:
         fabric.backward(model(batch(step, fabric.global_rank, run.device)))
         optimizer.step()
@@ -96,5 +128,5 @@ def with_fabric(run, distributed, remedy):
     return net
 
 
-def train(run, api, distributed, remedy=False):
-    return {"trainer": with_trainer, "fabric": with_fabric}[api](run, distributed, remedy)
+def train(run, fabric=None, **options):
+    return with_fabric(run, fabric, **options) if fabric else with_trainer(run, **options)

@@ -1,15 +1,10 @@
 """NeMo Automodel's Checkpointer, whose default format drops the FP8 state."""
 
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+import transformer_engine.pytorch as te
 from framework_cases import SAVE_EVERY
 from framework_model import Model, adam, batch, shard
 from nemo_automodel.components.checkpoint.checkpointing import Checkpointer, CheckpointingConfig
-
-
-def fp8_state(model):
-    """For the remedy in docs/frameworks.md."""
-    return {key: value for key, value in model.state_dict().items() if key.endswith("_extra_state")}
 
 
 def train(run, save_format, remedy=False):
@@ -26,10 +21,8 @@ def train(run, save_format, remedy=False):
         path = f"{run.folder}/step-{run.first_step}"
         checkpointer.load_model(model, f"{path}/model")
         checkpointer.load_optimizer(optimizer, model, path)
-        if remedy:
-            state = fp8_state(model)
-            dcp.load(state, checkpoint_id=f"{path}/fp8")
-            model.load_state_dict(state, strict=False)
+        if remedy and not run.control:
+            te.load_fp8_state(model, path)
     for step in run.steps:
         model(batch(step, dist.get_rank(), run.device)).backward()
         optimizer.step()
@@ -39,5 +32,5 @@ def train(run, save_format, remedy=False):
             checkpointer.save_model(model, path)
             checkpointer.save_optimizer(optimizer, model, path)
             if remedy:
-                dcp.save(fp8_state(model), checkpoint_id=f"{path}/fp8")
+                te.save_fp8_state(model, path)
     return model

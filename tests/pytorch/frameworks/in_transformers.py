@@ -1,10 +1,12 @@
-"""The Transformers Trainer, and the ways from its checkpoints to `from_pretrained`."""
+"""The Transformers Trainer, PEFT's adapters, and the ways from checkpoints to `from_pretrained`."""
 
+import peft
 import torch
-from accelerate.utils import merge_fsdp_weights
+import transformer_engine.pytorch as te
+from accelerate.utils import convert_model, merge_fsdp_weights
 from framework_cases import LAST_STEP, SAVE_EVERY
-from framework_model import LEARNING_RATE, Model, batch
-from in_accelerate import allow_fsdp
+from framework_model import LEARNING_RATE, Model, adam, batch
+from in_accelerate import allow_fsdp, switch_fp8_on
 from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
@@ -22,9 +24,9 @@ class Pretrained(PreTrainedModel):
     config_class = Config
     _no_split_modules = ["Block"]
 
-    def __init__(self, config, build_on, control):
+    def __init__(self, config, build_on, control, plain=False):
         super().__init__(config)
-        self.net = Model(build_on, control)
+        self.net = Model(build_on, control, plain)
         self.post_init()
 
     def _init_weights(self, module):
@@ -34,7 +36,8 @@ class Pretrained(PreTrainedModel):
         return None
 
     def forward(self, labels):
-        return {"loss": self.net(labels[0])}
+        # So that a frozen first layer has a backward pass too.
+        return {"loss": self.net(labels[0].detach().requires_grad_())}
 
 
 class SavePretrained(TrainerCallback):
@@ -72,10 +75,53 @@ def pretrained_folder(run, checkpoint, source):
     return checkpoint if source == "checkpoint" else run.folder / f"pretrained-{run.first_step}"
 
 
-def train(run, fsdp, evaluate=False, pretrained=None):
-    with allow_fsdp(run):
+def adapted(run, adapter):
+    """The frozen weights are the same in every job, as those of a pretrained model are."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = Pretrained(Config(), run.device, run.control)
+    if adapter == "lora on a base with state":
+        model.load_state_dict(model.state_dict())
+    config = peft.LoraConfig(target_modules=["up", "down"])
+    if adapter == "modules_to_save":
+        config = peft.LoraConfig(target_modules=["head"], modules_to_save=["up", "down"])
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+
+
+def with_own_loop(run, adapter):
+    """The adapter's file holds the state of `modules_to_save`, and none of frozen layers."""
+    model, folder = adapted(run, adapter), run.folder / f"step-{run.first_step}"
+    optimizer = adam(model)
+    if run.first_step:
+        model.load_adapter(str(folder), "default", is_trainable=True)
+        optimizer.load_state_dict(torch.load(folder / "optimizer.pt"))
+        if adapter == "lora" and not run.control:
+            te.load_fp8_state(model, folder)
+    for step in run.steps:
+        model(batch(step, 0, run.device)[None])["loss"].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if not run.first_step and (step + 1) % SAVE_EVERY == 0:
+            folder = run.folder / f"step-{step + 1}"
+            model.save_pretrained(str(folder))
+            torch.save(optimizer.state_dict(), folder / "optimizer.pt")
+            if adapter == "lora":
+                te.save_fp8_state(model, folder)
+    return model.net
+
+
+def train(run, adapter=None, own_loop=False, **options):
+    return with_own_loop(run, adapter) if own_loop else with_trainer(run, adapter, **options)
+
+
+def with_trainer(
+    run, adapter, fsdp=None, evaluate=False, pretrained=None, switch=False, callback=False
+):
+    if switch:
+        switch_fp8_on()
+    with allow_fsdp(run, fsdp):
         arguments = TrainingArguments(
-            output_dir=run.scratch if run.first_step else run.folder,
+            output_dir=run.folder,
             max_steps=LAST_STEP,
             per_device_train_batch_size=1,
             per_device_eval_batch_size=1,
@@ -83,13 +129,15 @@ def train(run, fsdp, evaluate=False, pretrained=None):
             learning_rate=LEARNING_RATE,
             save_strategy="no" if run.first_step else "steps",
             save_steps=SAVE_EVERY,
-            eval_strategy="steps" if evaluate else "no",
+            eval_strategy="steps" if evaluate is True else "no",
+            eval_on_start=evaluate == "on start",
             eval_steps=SAVE_EVERY,
             fsdp=bool(fsdp),
             fsdp_config={"version": 2, "state_dict_type": fsdp} if fsdp else None,
             dataloader_pin_memory=False,
             disable_tqdm=True,
             report_to="none",
+            use_cpu=run.device == "cpu" and not fsdp,
         )
     checkpoint = run.folder / f"checkpoint-{run.first_step}" if run.first_step else None
     if pretrained:
@@ -102,16 +150,26 @@ def train(run, fsdp, evaluate=False, pretrained=None):
             dtype=torch.bfloat16,
             device_map={"": run.device},
         )
+    elif adapter:
+        model = adapted(run, adapter)
     else:
-        model = Pretrained(Config(), run.device, run.control)
+        model = Pretrained(Config(), run.device, run.control, plain=bool(switch))
     ranks, evaluation = range(arguments.world_size), Evaluation()
+    callbacks = [evaluation]
+    if not (fsdp or adapter or switch or evaluate):
+        callbacks.append(SavePretrained())
+    if callback and not run.control:
+        callbacks.append(te.trainer_callback())
     trainer = (KeepsItsModel if pretrained else Trainer)(
         model,
         arguments,
         train_dataset=[{"labels": batch(s, rank)} for s in range(LAST_STEP) for rank in ranks],
         eval_dataset=evaluation,
-        callbacks=[evaluation] if fsdp else [SavePretrained()],
+        callbacks=callbacks,
     )
+    if switch == "converted first":
+        with torch.no_grad():
+            convert_model(model)
     assert trainer.is_fsdp_enabled == bool(fsdp)
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     if fsdp:

@@ -1,7 +1,8 @@
 """FP8 training resumes bit for bit through the frameworks' own checkpoint code.
 
 Each case trains without a break and saves on the way. New processes resume from another seed, and
-run a control that drops the FP8 state. Without a GPU, an emulated cast replaces the kernels.
+run a control that drops the FP8 state. Without a GPU, the kernels are emulated, and one case of
+each kind runs unless NVTE_TEST_ALL_FRAMEWORKS=1 is set.
 """
 
 import json
@@ -11,15 +12,15 @@ import subprocess
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 import transformer_engine.pytorch as te
-from framework_cases import CASES, LAST_STEP, TORCHTITANS, missing_packages
+from framework_cases import CASES, LAST_STEP, ON_THE_CPU, RESUME_STEP, TORCHTITANS, missing_packages
 from framework_jobs import RUNS, Job
-from transformer_engine.pytorch.checkpointing.cli.__main__ import main as te_checkpoint
 
 from build_tools import stock
 
@@ -43,18 +44,23 @@ ENVIRONMENT = {
 }
 
 
-def cases(expect=None, where=lambda case: True):
+def cases(where=lambda case: True):
     parameters = []
     for name, case in CASES.items():
-        if expect in (None, case.expect) and where(case):
-            reason = obstacle(case)
+        if where(case):
+            reason = obstacle(name)
             skip = pytest.mark.skipif(bool(reason), reason=reason)
             parameters.append(pytest.param(name, marks=skip, id=f"{name}-{DEVICE}"))
     return pytest.mark.parametrize("name", parameters)
 
 
-def obstacle(case):
-    """Why a case cannot run here, if it cannot."""
+def obstacle(name):
+    """Why a case does not run here, if it does not."""
+    case = CASES[name]
+    if DEVICE == "cpu" and "lightning-fsdp" in name:
+        return "Lightning's FSDPStrategy needs a GPU"
+    if DEVICE == "cpu" and name not in ON_THE_CPU and not os.getenv("NVTE_TEST_ALL_FRAMEWORKS"):
+        return "repeats a kind of case: runs on a GPU, or with NVTE_TEST_ALL_FRAMEWORKS=1"
     frameworks = {case.saver.framework, case.loader.framework}
     if missing := sorted({name for each in frameworks for name in missing_packages(each)}):
         return f"needs {', '.join(missing)}: run qa/frameworks/install.sh"
@@ -89,9 +95,9 @@ def jobs(request, tmp_path_factory):
     savers, loaders = {}, {}
     for name in dict.fromkeys(item.callspec.params["name"] for item in items):
         case = CASES[name]
-        if not obstacle(case):
+        if not obstacle(name):
             saver = Job(case.saver, ("uninterrupted",), folder / name / "save")
-            runs = ("resumed", "control")
+            runs = ("resumed", "control") if case.is_exact else ("resumed",)
             if case.saver.framework in TORCHTITANS or "evaluate" in dict(case.saver.options):
                 runs = ("resumed", "resumed from the first save", "control")
             saver = savers.setdefault(case.saver, saver)
@@ -139,77 +145,68 @@ def warnings_of(job, run):
     return [result["warnings"] for result in results]
 
 
-def assert_exact_and_quiet(job):
-    assert not any(warnings_of(job.saver, "uninterrupted"))
-    for run in job.runs:
-        if run != "control":
-            assert differences(job, run) == set(), run
-            assert not any(warnings_of(job, run)), run
-
-
-@cases("exact")
-def test_resume_is_exact_and_quiet(name, jobs):
-    assert_exact_and_quiet(jobs[name])
-
-
-@cases()
-def test_fp8_ran_and_its_state_matters(name, jobs):
-    for result in read(jobs[name].saver, "uninterrupted"):
+def assert_fp8_ran_quietly(saver):
+    assert not any(warnings_of(saver, "uninterrupted"))
+    for result in read(saver, "uninterrupted"):
         assert result["losses"].isfinite().all()
         # Four modules, with scales and a history in each direction.
         assert len(result["scales"]) == 16
         for key, values in result["scales"].items():
             assert values[0] != 1 if key.endswith("scale") else values[-1, 0] > 0, key
-    assert differences(jobs[name], "control") == {"losses", "weights", "scales"}
 
 
-@cases(where=lambda case: not case.loader.stock)
-def test_the_control_gets_one_warning(name, jobs):
+def assert_differs_with_one_warning(job, run):
+    assert differences(job, run) == {"losses", "weights", "scales"}
+    if not job.setup.stock:
+        assert [len(texts) for texts in warnings_of(job, run)] == [1] * job.setup.ranks
+
+
+@cases(lambda case: case.is_exact)
+def test_resume_is_exact_and_quiet_and_the_control_is_neither(name, jobs):
     job = jobs[name]
-    assert [len(texts) for texts in warnings_of(job, "control")] == [1] * job.setup.ranks
+    assert_fp8_ran_quietly(job.saver)
+    for run in set(job.runs) - {"control"}:
+        assert differences(job, run) == set(), run
+        assert not any(warnings_of(job, run)), run
+    assert_differs_with_one_warning(job, "control")
 
 
-@cases("exact, or a warning at the save")
-def test_resume_is_exact_unless_the_save_warned(name, jobs):
-    if not all(warnings_of(jobs[name].saver, "uninterrupted")):
-        assert_exact_and_quiet(jobs[name])
-
-
-@cases("a warning at the save")
-def test_an_evaluation_before_the_save_warns_and_names_the_remedy(name, jobs):
-    first_rank = warnings_of(jobs[name].saver, "uninterrupted")[0]
-    assert first_rank and all("use_dcp_planners" in text for text in first_rank)
-    # At one of the two saves, the rank whose state is kept had the smaller amaxes.
-    runs = ("resumed", "resumed from the first save")
-    assert any("scales" in differences(jobs[name], run) for run in runs)
-
-
-@cases("a warning at the resume")
-def test_a_framework_that_drops_the_state_gets_one_warning(name, jobs):
+@cases(lambda case: not case.is_exact)
+def test_a_framework_that_drops_the_state_gets_one_warning_with_the_remedy(name, jobs):
     job = jobs[name]
-    assert not any(warnings_of(job.saver, "uninterrupted"))
-    assert [len(texts) for texts in warnings_of(job, "resumed")] == [1] * job.setup.ranks
-    assert "losses" in differences(job, "resumed")
+    assert_fp8_ran_quietly(job.saver)
+    assert_differs_with_one_warning(job, "resumed")
+    remedy = "te.trainer_callback()" if job.setup.framework == "transformers" else "load_fp8_state"
+    assert all(remedy in text for (text,) in warnings_of(job, "resumed"))
 
 
-def saves_its_state(case):
-    drops_it = dict(case.saver.options).get("save_format") == "safetensors"
-    return not drops_it and case.expect != "exact, or a warning at the save"
+def model_files(saver):
+    """Where a framework has put the model, at the step from which the tests resume."""
+    (checkpoint,) = [
+        path
+        for pattern in ("step-{}", "step-{}.ckpt", "checkpoint-{}")
+        for path in saver.checkpoints.glob(pattern.format(RESUME_STEP))
+    ]
+    parts = ("pytorch_model_fsdp_0", "model", "model.safetensors", "*_00_model_states.pt")
+    return next((path for part in parts for path in sorted(checkpoint.glob(part))), checkpoint)
 
 
-@cases(where=saves_its_state)
+def is_saved_with_the_weights(case):
+    options = dict(case.saver.options)
+    return case.saver == case.loader and not {"adapter", "remedy"} & options.keys()
+
+
+@cases(is_saved_with_the_weights)
 def test_inspect_reads_what_was_saved(name, jobs, capsys):
     saver = jobs[name].saver
-    warned = any(warnings_of(saver, "uninterrupted"))
-    assert te_checkpoint(["inspect", str(saver.checkpoints)]) == 2
-    newest = capsys.readouterr().err.partition(": try ")[2].removesuffix(".\n")
-    assert te_checkpoint(["inspect", newest, "--json"]) == 0
+    te_checkpoint = entry_points(group="console_scripts")["te-checkpoint"].load()
+    assert te_checkpoint(["inspect", str(model_files(saver)), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     options = dict(saver.setup.options)
+    stages = 2 if saver.setup.framework == "pipelining" else options.get("stages", 1)
     with_state = [module for module in report["modules"] if module["history_length"] == 16]
-    assert len(with_state) == 4 * options.get("experts", 1) * options.get("stages", 1)
-    assert any(module["ranks_lost"] for module in with_state) == warned
+    assert len(with_state) == 4 * options.get("experts", 1) * stages
+    assert not any(module["ranks_lost"] for module in with_state)
     assert all(
         module["format"] == "none" for module in report["modules"] if module not in with_state
     )
-    assert ("dist_checkpointing" in report["how_to_load"]) == (saver.setup.framework == "megatron")
