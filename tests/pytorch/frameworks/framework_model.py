@@ -133,7 +133,8 @@ def results_of(model):
             (weight.to_local() if isinstance(weight, DTensor) else weight).detach().cpu()
         )
     for name, module in model.named_modules():
-        if getattr(module, "fp8", False):
+        # Wrappers pass attributes on.
+        if vars(module).get("fp8"):
             for way in ("scaling_fwd", "scaling_bwd"):
                 for field in ("scale", "amax_history"):
                     scales[f"{name}.{way}.{field}"] = getattr(module.fp8_meta[way], field).cpu()

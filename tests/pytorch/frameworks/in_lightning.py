@@ -39,12 +39,13 @@ class ConfiguredSteps(Steps):
 
 
 def cluster(run, package, *plugins):
+    environments = importlib.import_module(f"{package}.plugins.environments")
     return {
         "accelerator": run.device,
         "devices": 1,
         "num_nodes": dist.get_world_size() if dist.is_initialized() else 1,
         # Otherwise Lightning starts MPI, to see whether it runs under it.
-        "plugins": [package.plugins.environments.LightningEnvironment(), *plugins],
+        "plugins": [environments.LightningEnvironment(), *plugins],
     }
 
 
@@ -91,7 +92,7 @@ def with_trainer(
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **cluster(run, pl, *plugins),
+        **cluster(run, package, *plugins),
     )
     if run.control:
         trainer.callbacks.clear()
@@ -109,7 +110,7 @@ def with_fabric(run, files, remedy=False):
     strategy = FabricStrategy(
         lambda model, _: shard(model, run.device), save_distributed_checkpoint=files == "sharded"
     )
-    fabric = lightning.Fabric(strategy=strategy, **cluster(run, lightning.fabric))
+    fabric = lightning.Fabric(strategy=strategy, **cluster(run, "lightning.fabric"))
     fabric.launch()
     net = Model(run.device, run.control)
     model = fabric.setup(net)

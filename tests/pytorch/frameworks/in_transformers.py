@@ -85,7 +85,7 @@ def adapted(run, adapter):
     config = peft.LoraConfig(target_modules=["up", "down"])
     if adapter == "modules_to_save":
         config = peft.LoraConfig(target_modules=["head"], modules_to_save=["up", "down"])
-    return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+    return peft.get_peft_model(model, config)
 
 
 def with_own_loop(run, adapter):

@@ -12,7 +12,6 @@ import subprocess
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -44,13 +43,12 @@ ENVIRONMENT = {
 }
 
 
-def cases(where=lambda case: True):
+def cases(names):
     parameters = []
-    for name, case in CASES.items():
-        if where(case):
-            reason = obstacle(name)
-            skip = pytest.mark.skipif(bool(reason), reason=reason)
-            parameters.append(pytest.param(name, marks=skip, id=f"{name}-{DEVICE}"))
+    for name in names:
+        reason = obstacle(name)
+        skip = pytest.mark.skipif(bool(reason), reason=reason)
+        parameters.append(pytest.param(name, marks=skip, id=f"{name}-{DEVICE}"))
     return pytest.mark.parametrize("name", parameters)
 
 
@@ -161,7 +159,7 @@ def assert_differs_with_one_warning(job, run):
         assert [len(texts) for texts in warnings_of(job, run)] == [1] * job.setup.ranks
 
 
-@cases(lambda case: case.is_exact)
+@cases(name for name, case in CASES.items() if case.is_exact)
 def test_resume_is_exact_and_quiet_and_the_control_is_neither(name, jobs):
     job = jobs[name]
     assert_fp8_ran_quietly(job.saver)
@@ -171,7 +169,7 @@ def test_resume_is_exact_and_quiet_and_the_control_is_neither(name, jobs):
     assert_differs_with_one_warning(job, "control")
 
 
-@cases(lambda case: not case.is_exact)
+@cases(name for name, case in CASES.items() if not case.is_exact)
 def test_a_framework_that_drops_the_state_gets_one_warning_with_the_remedy(name, jobs):
     job = jobs[name]
     assert_fp8_ran_quietly(job.saver)
@@ -191,21 +189,37 @@ def model_files(saver):
     return next((path for part in parts for path in sorted(checkpoint.glob(part))), checkpoint)
 
 
-def is_saved_with_the_weights(case):
-    options = dict(case.saver.options)
-    return case.saver == case.loader and not {"adapter", "remedy"} & options.keys()
+# One case for each layout of files.
+INSPECTED = (
+    "torchtitan-0.4.0-async",
+    "transformers-unsharded",
+    "transformers-sharded-evaluation",
+    "lightning-model-parallel-full",
+    "lightning-fsdp-sharded",
+    "deepspeed-zero1",
+    "nemo-torch_save",
+    "megatron-experts-ep",
+)
 
 
-@cases(is_saved_with_the_weights)
-def test_inspect_reads_what_was_saved(name, jobs, capsys):
-    saver = jobs[name].saver
-    te_checkpoint = entry_points(group="console_scripts")["te-checkpoint"].load()
-    assert te_checkpoint(["inspect", str(model_files(saver)), "--json"]) == 0
-    report = json.loads(capsys.readouterr().out)
+@pytest.fixture(scope="module")
+def reports(jobs):
+    def inspect(name):
+        command = [sys.executable, "-m", "te_checkpoint", "inspect", model_files(jobs[name].saver)]
+        return subprocess.run([*command, "--json"], capture_output=True, text=True, check=False)
+
+    with ThreadPoolExecutor() as pool:
+        yield {name: pool.submit(inspect, name) for name in INSPECTED if name in jobs}
+
+
+@cases(INSPECTED)
+def test_inspect_reads_what_was_saved(name, jobs, reports):
+    saver, inspected = jobs[name].saver, reports[name].result()
+    assert inspected.returncode == 0, inspected.stderr
+    report = json.loads(inspected.stdout)
     options = dict(saver.setup.options)
-    stages = 2 if saver.setup.framework == "pipelining" else options.get("stages", 1)
     with_state = [module for module in report["modules"] if module["history_length"] == 16]
-    assert len(with_state) == 4 * options.get("experts", 1) * stages
+    assert len(with_state) == 4 * options.get("experts", 1)
     assert not any(module["ranks_lost"] for module in with_state)
     assert all(
         module["format"] == "none" for module in report["modules"] if module not in with_state
