@@ -129,6 +129,9 @@ CASES["fabric-sharded"] = case(setup("lightning", fabric="sharded"))
 full = setup("lightning", fabric="full")
 CASES["fabric-full"] = case(full, is_exact=False)
 CASES["fabric-full-remedy"] = case(full, setup("lightning", fabric="full", remedy=True))
+CASES["fabric-full-remedy-fp8-weights"] = case(
+    setup("lightning", fabric="full", remedy=True, fp8_weights=True)
+)
 
 for stage in (1, 2, 3):
     CASES[f"deepspeed-zero{stage}"] = case(setup(DEEPSPEED, stage=stage))

@@ -61,9 +61,11 @@ class Model(torch.nn.Module):
     A plain model knows nothing of Transformer Engine, and leaves FP8 to the trainer's switch.
     """
 
-    def __init__(self, device, control, plain=False):
+    def __init__(self, device, control, plain=False, fp8_weights=False):
         super().__init__()
-        self.blocks = torch.nn.Sequential(Block(device, plain), Block(device, plain))
+        storage = te.quantized_model_init(recipe=RECIPE) if fp8_weights else None
+        with storage or contextlib.nullcontext():
+            self.blocks = torch.nn.Sequential(Block(device, plain), Block(device, plain))
         self.head = torch.nn.Identity()
         if not plain:
             self.head = te.Linear(HIDDEN, HIDDEN, device=device, params_dtype=torch.bfloat16)
@@ -129,9 +131,8 @@ def results_of(model):
     """This rank's losses and shards, and the scales and histories straight off the modules."""
     weights, scales = {}, {}
     for name, weight in model.named_parameters():
-        weights[name] = (
-            (weight.to_local() if isinstance(weight, DTensor) else weight).detach().cpu()
-        )
+        weight = (weight.to_local() if isinstance(weight, DTensor) else weight).detach()
+        weights[name] = (weight.dequantize() if hasattr(weight, "_scale_inv") else weight).cpu()
     for name, module in model.named_modules():
         # Wrappers pass attributes on.
         if vars(module).get("fp8"):

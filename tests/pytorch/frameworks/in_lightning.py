@@ -106,13 +106,13 @@ def with_trainer(
     return module.net
 
 
-def with_fabric(run, files, remedy=False):
+def with_fabric(run, files, remedy=False, fp8_weights=False):
     strategy = FabricStrategy(
         lambda model, _: shard(model, run.device), save_distributed_checkpoint=files == "sharded"
     )
     fabric = lightning.Fabric(strategy=strategy, **cluster(run, "lightning.fabric"))
     fabric.launch()
-    net = Model(run.device, run.control)
+    net = Model(run.device, run.control, fp8_weights=fp8_weights)
     model = fabric.setup(net)
     optimizer = fabric.setup_optimizers(adam(model))
     state = {"model": model, "optimizer": optimizer}

@@ -60,7 +60,7 @@ class _Lightning(_Callback):
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         self.remove_hook()
-        if trainer.precision.startswith("transformer-engine"):
+        if str(trainer.precision).startswith("transformer-engine"):
             self.trainer = trainer
             self.hook = pl_module.register_load_state_dict_pre_hook(self._convert_layers)
 
@@ -119,7 +119,7 @@ class _Transformers(_Callback):
         elif early:
             for key, own in layers_in(model).items():
                 if key in early:
-                    own.load(early[key])
+                    own.module.set_extra_state(early[key])
         if args.eval_on_start:
             self.put_back = keep_states(model)
 

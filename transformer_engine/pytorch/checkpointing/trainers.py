@@ -16,7 +16,6 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 from ..quantization import FP8GlobalStateManager as manager
 from .activity import Moment, moment
 from .catch_up import has_place
-from .formats import to_tensor
 from .layer_state import LayerState, Load, layers
 from .layout import EXTRA_STATE
 from .state import this_rank
@@ -31,10 +30,10 @@ _WRAPPERS = re.compile(
 
 def layers_in(model: torch.nn.Module) -> dict[str, LayerState]:
     """The model's layers, by the key of their state."""
+    found: dict[str, Any] = {name: m for name, m in model.named_modules() if m in layers}
     return {
-        _WRAPPERS.sub("", f"{name}.{EXTRA_STATE}".lstrip(".")): module._fp8_state()  # type: ignore[operator]
-        for name, module in model.named_modules()
-        if module in layers
+        _WRAPPERS.sub("", f"{name}.{EXTRA_STATE}".lstrip(".")): module._fp8_state()
+        for name, module in found.items()
     }
 
 
@@ -53,7 +52,7 @@ def save_fp8_state(model: torch.nn.Module, folder: str | os.PathLike[str]) -> No
     folder : str or os.PathLike
         Each rank writes ``fp8_state_RANK.pt`` into it.
     """
-    states = {key: to_tensor(own.snapshot()) for key, own in layers_in(model).items()}
+    states = {key: own.module.get_extra_state() for key, own in layers_in(model).items()}
     path = Path(folder, FILE.format(this_rank()))
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.save(states, unfinished := path.with_suffix(".tmp"))
@@ -79,10 +78,11 @@ def load_fp8_state(
     key : str, optional
         The key of that state dict in the file, if it is not the whole file.
     """
-    # The files of a smaller job do not reach this rank.
-    file = Path(path, FILE.format(this_rank()))
-    file = (file if file.exists() else Path(path, FILE.format(0))) if Path(path).is_dir() else path
-    saved = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+    if (file := Path(path)).is_dir():
+        # A larger job than the one that saved has ranks without a file.
+        own_file = file / FILE.format(this_rank())
+        file = own_file if own_file.exists() else file / FILE.format(0)
+    saved = torch.load(file, map_location="cpu", mmap=True)
     _give_states(model, saved if key is None else saved[key])
 
 
@@ -100,7 +100,7 @@ def _give_states(model: torch.nn.Module, state_dict: Mapping[str, Any]) -> None:
             options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
             set_model_state_dict(own.module, values, options=options)
         else:
-            own.load(state_dict[key])
+            own.module.set_extra_state(state_dict[key])
 
 
 def keep_states(*models: torch.nn.Module) -> Callable[[], None]:
@@ -130,7 +130,8 @@ def without_trace(models: list[torch.nn.Module]) -> Iterator[None]:
 
     with contextlib.ExitStack() as hooks:
         for model in models:
-            hooks.enter_context(model.register_forward_pre_hook(before_pass))
+            if any(module in layers for module in model.modules()):
+                hooks.enter_context(model.register_forward_pre_hook(before_pass))
         yield
     for put_back in undo:
         put_back()
@@ -171,5 +172,8 @@ def _steps_in_state(optimizer: torch.optim.Optimizer) -> float:
     """At least so many steps. FusedAdam counts in its groups, and SGD not at all."""
     states = [*optimizer.param_groups, *optimizer.state.values()]
     states = [state for state in states if isinstance(state, dict)]
-    steps = (state.get("step", state.get("momentum_buffer") is not None) for state in states)
-    return float(next(filter(None, steps), 0))
+    for step in (state.get("step", state.get("momentum_buffer") is not None) for state in states):
+        is_scalar = isinstance(step, torch.Tensor) and step.numel() == 1
+        if (is_scalar or isinstance(step, (int, float))) and step:
+            return float(step)
+    return 0
