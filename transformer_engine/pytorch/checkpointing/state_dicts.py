@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -19,14 +20,19 @@ from .tensor_parallel import suffix_for
 from .warnings import OTHER_RANKS, warn_once
 
 StateDict = dict[str, Any]
-_OURS = "transformer_engine."
 
 
 def has_own_extra_state(layer: Layer) -> bool:
     """Whether a subclass saves or loads more than FP8 state."""
-    cls = type(layer)
-    saving, loading = cls.get_extra_state.__module__, cls.set_extra_state.__module__
-    return not (saving.startswith(_OURS) and loading.startswith(_OURS))
+    return _overrides_extra_state(layer.__class__)
+
+
+@functools.cache
+def _overrides_extra_state(cls: type) -> bool:
+    # By class and not by function, as NeMo Automodel wraps the methods of our own classes.
+    names = "get_extra_state", "set_extra_state"
+    owners = (next(base for base in cls.__mro__ if name in vars(base)) for name in names)
+    return not all(owner.__module__.startswith("transformer_engine.") for owner in owners)
 
 
 def _is_megatrons(layer: Layer) -> bool:
