@@ -175,7 +175,6 @@ for name, layout in (
 # One case of each kind runs without a GPU too, where there may be only two cores.
 ON_THE_CPU = {
     "torchtitan-0.2.2-pinned",
-    "torchtitan-0.4.0-async",
     "transformers-from_pretrained",
     "transformers-sharded-evaluation",
     "transformers-fp8",
@@ -185,7 +184,6 @@ ON_THE_CPU = {
     "peft-lora-callback",
     "peft-lora-on-a-base-with-state",
     "peft-save_pretrained",
-    "lightning-fp8-configure_model",
     "lightning-sanity-check",
     "lightning-ddp-validation",
     "lightning-model-parallel-full",

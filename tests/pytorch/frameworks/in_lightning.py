@@ -1,6 +1,7 @@
 """Lightning's Trainer with its FP8 switch and its strategies, and Fabric."""
 
 import importlib
+import pickle
 
 import lightning
 import torch
@@ -94,6 +95,9 @@ def with_trainer(
         enable_model_summary=False,
         **cluster(run, package, *plugins),
     )
+    (ours,) = [each for each in trainer.callbacks if "TransformerEngine" in each.state_key]
+    # Strategies that spawn their processes pickle it.
+    assert isinstance(pickle.loads(pickle.dumps(ours)), pl.Callback) and not ours.state_dict()
     if run.control:
         trainer.callbacks.clear()
     is_parallel = strategy.startswith("parallel")

@@ -1,7 +1,6 @@
 """What the trainers' remedies are made of, and that a run which needs none hears nothing."""
 
 import copy
-import pickle
 import subprocess
 import sys
 import warnings
@@ -138,11 +137,3 @@ for package in ("lightning.pytorch", "pytorch_lightning"):
 assert not {"torch", "transformer_engine"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_lightnings_callback_survives_a_spawn_and_adds_nothing_to_a_checkpoint():
-    pl = pytest.importorskip("lightning.pytorch", reason="run qa/frameworks/install.sh")
-    from te_lightning_callbacks import for_lightning
-
-    (callback,) = pickle.loads(pickle.dumps(for_lightning()))
-    assert isinstance(callback, pl.Callback) and callback.state_dict() == {}

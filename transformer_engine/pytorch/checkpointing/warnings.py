@@ -26,8 +26,8 @@ NO_STATE = (
 OPTIMIZER_ALONE = (
     "The optimizer continues an earlier run, but the FP8 state of {} was not loaded with it, so the"
     " resume is not exact. Give Transformers' Trainer callbacks=[te.trainer_callback()] when it"
-    " saves and when it resumes. Elsewhere, call te.save_fp8_state(model, folder) after the save and"
-    " te.load_fp8_state(model, folder) after the load."
+    " saves and when it resumes. Elsewhere, call te.save_fp8_state(model, folder) after the save"
+    " and te.load_fp8_state(model, folder) after the load."
 )
 OTHER_RECIPE = (
     "The FP8 recipe is not the one that the checkpoint was saved with: {}. The live recipe wins,"
