@@ -96,7 +96,8 @@ class Status:
     weight_scale_inv: tuple[float, ...] | None = None
     # Set by a load that had no key for the state, until a recipe needs some.
     load_without_state: Load | None = None
-    # Whether it was frozen after its latest load, and another has passed it over, as an adapter's.
+    # A layer is left out if it is given only its own empty entry, or if it is frozen after one load
+    # and passed over by the next, as by that of an adapter.
     was_loaded_frozen: bool = False
     is_left_out: bool = False
     clock: Clock | None = None

@@ -11,7 +11,7 @@ import torch
 
 from ..export import is_in_onnx_export_mode
 from .activity import moment, shared
-from .entry import DictEntry, Entry, Link, encode, entry_in, is_sync
+from .entry import DictEntry, Entry, Link, encode, entry_in, is_sync, link_of
 from .formats import chosen_format, decode, is_native, to_tensor
 from .layer_state import Layer, LayerState, Load
 from .layout import EXTRA_STATE, Layout, merge_copies
@@ -64,7 +64,11 @@ def set_extra_state(own: LayerState, value: object) -> None:
     if _is_absent(value):
         own.note_load_without_state(Load(has_weights=True))
     elif value is not None:
+        # NeMo Automodel hands a new layer its own empty entry back where a checkpoint has none.
+        link, is_new = link_of(value), not own.status.loads and not own.metas()
         own.load(value, is_sync(value, own))
+        if is_new and link and link.module() is own.module and own.status.waiting is None:
+            own.status.is_left_out = True
 
 
 def _is_absent(value: object) -> bool:
