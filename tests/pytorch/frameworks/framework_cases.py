@@ -177,6 +177,7 @@ ON_THE_CPU = {
     "torchtitan-0.2.2-pinned",
     "transformers-from_pretrained",
     "transformers-sharded-evaluation",
+    "accelerate-fp8",
     "transformers-fp8",
     "transformers-fp8-callback",
     "transformers-eval_on_start-callback",
@@ -191,6 +192,7 @@ ON_THE_CPU = {
     "deepspeed-zero3",
     "pipelining-gpipe",
     "pipelining-interleaved",
+    "nemo-safetensors",
     "nemo-safetensors-remedy",
     "megatron-experts-ep",
 }

@@ -13,9 +13,11 @@ from framework_model import RECIPE, Model, adam, batch
 def allow_fsdp(run, fsdp):
     """Accelerate shards only where it finds GPUs, although FSDP2 runs on the CPU too."""
     with contextlib.ExitStack() as patches:
+        if run.device == "cpu":
+            # Otherwise it is "cpu:0" on several ranks, to which torch.load cannot map.
+            patches.enter_context(mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu"))
         if fsdp and run.device == "cpu":
             found = ("gloo", DistributedType.MULTI_GPU)
-            patches.enter_context(mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu"))
             patches.enter_context(
                 mock.patch.object(PartialState, "_prepare_backend", return_value=found)
             )

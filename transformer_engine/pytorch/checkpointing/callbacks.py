@@ -91,32 +91,33 @@ def lightning_callback(package: str) -> object:
 
 
 class _Transformers(_Callback):
-    checkpoint: str | os.PathLike[str] | None = None
-    early: dict[str, object] | None = None
+    def __init__(self) -> None:
+        self.checkpoint: str | os.PathLike[str] | None = None
+        # State that was loaded before its layer existed.
+        self.early: dict[str, object] = {}
 
     def on_init_end(self, *_: object, model: Module, **__: object) -> None:
         self.hook = model.register_load_state_dict_pre_hook(self._hold_back)
 
     def _hold_back(self, model: Module, state_dict: dict[str, object], *_: object) -> None:
         """Accelerate converts the layers only after the load, which then has no place for state."""
+        modules = dict(model.named_modules())
         for key in [key for key in state_dict if key.endswith(f".{EXTRA_STATE}")]:
-            layer = functools.reduce(lambda m, n: getattr(m, n, None), key.split(".")[:-1], model)
-            if type(layer) in (torch.nn.Linear, torch.nn.LayerNorm):
-                self.early = self.early or {}
+            if type(modules.get(key.rpartition(".")[0])) in (torch.nn.Linear, torch.nn.LayerNorm):
                 self.early[key] = state_dict.pop(key)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, *_: object, model: Module, **__: object
     ) -> None:
         self.remove_hook()
-        early, self.early = self.early, None
+        early, self.early = self.early, {}
         if not state.global_step:
             return
         given = filter(None, (self.checkpoint, args.resume_from_checkpoint))
         folders = [*(Path(str(folder)) for folder in given), _checkpoint_folder(args, state)]
         if folder := next((folder for folder in folders if _was_resumed(folder, state)), None):
             load_fp8_state(model, folder)
-        elif early:
+        else:
             for key, own in layers_in(model).items():
                 if key in early:
                     own.module.set_extra_state(early[key])
