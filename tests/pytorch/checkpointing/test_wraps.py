@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from cpu_training import build, train
 
 DCP = "torch.distributed.checkpoint"
+SCHEDULES = "torch.distributed.pipelining.schedules"
 # Each function, with the arguments that we read.
 WRAPPED = {
     f"{DCP}.state_dict_saver:_stateful_to_state_dict": {"state_dict"},
@@ -26,6 +27,8 @@ WRAPPED = {
     f"{DCP}.state_dict:_load_model_state_dict": {"model", "state_dict", "info"},
     f"{DCP}.state_dict:_init_optim_state": {"optim"},
     "torch.serialization:_save": {"obj"},
+    f"{SCHEDULES}:PipelineScheduleSingle._initialize_stage": {"self"},
+    f"{SCHEDULES}:PipelineScheduleMulti._initialize_stages": {"self"},
 }
 
 
