@@ -11,4 +11,5 @@ te_frameworks() {
 
 # The requirements are an input, as the frameworks' dependencies were chosen for that PyTorch.
 te_step frameworks "build_tools/requirements.txt qa/frameworks" te_frameworks
-python -m pytest "$@"
+# A file stays in one process, as its tests may share the runs of a fixture.
+python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile "$@"

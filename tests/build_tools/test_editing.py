@@ -40,6 +40,14 @@ def test_each_action(change, before, after):
     assert apply(change, SOURCE) == SOURCE.replace(before, after)
 
 
+def test_a_nested_statement():
+    source = "def f():\n    for n in ns:\n        first()\n        second()\n"
+    outer = edit("after", scope="f", mentions="first")
+    assert apply(outer, source) == source + "    new()\n"
+    inner = dataclasses.replace(outer, nested=True)
+    assert apply(inner, source) == source.replace("first()\n", "first()\n        new()\n")
+
+
 def test_a_line_in_another_kind_of_file():
     change = Edit("test", "list.rst", "after", "two", mentions="one", hashes=None)
     assert apply(change, "  one\n  three\n") == "  one\n  two\n  three\n"

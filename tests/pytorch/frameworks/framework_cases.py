@@ -185,6 +185,7 @@ ON_THE_CPU = {
     "peft-lora-callback",
     "peft-lora-on-a-base-with-state",
     "peft-save_pretrained",
+    "peft-save_fp8_state",
     "lightning-sanity-check",
     "lightning-ddp-validation",
     "lightning-model-parallel-full",

@@ -6,7 +6,7 @@ import pickle
 import lightning
 import torch
 import torch.distributed as dist
-import transformer_engine.pytorch as te
+from doc_snippets import run_snippet
 from framework_cases import LAST_STEP, SAVE_EVERY
 from framework_model import RECIPE, Block, Model, adam, batch, shard
 from lightning.fabric.strategies import ModelParallelStrategy as FabricStrategy
@@ -120,10 +120,11 @@ def with_fabric(run, files, remedy=False, fp8_weights=False):
     model = fabric.setup(net)
     optimizer = fabric.setup_optimizers(adam(model))
     state = {"model": model, "optimizer": optimizer}
-    if run.first_step:
-        fabric.load(run.folder / f"step-{run.first_step}", state)
-        if remedy and not run.control:
-            te.load_fp8_state(model, run.folder / f"step-{run.first_step}", "model")
+    path = run.folder / f"step-{run.first_step}"
+    if run.first_step and remedy and not run.control:
+        run_snippet("docs/frameworks.md", "fabric.load", fabric=fabric, path=path, **state)
+    elif run.first_step:
+        fabric.load(path, state)
     for step in run.steps:
         fabric.backward(model(batch(step, fabric.global_rank, run.device)))
         optimizer.step()

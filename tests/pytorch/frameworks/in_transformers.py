@@ -4,6 +4,7 @@ import peft
 import torch
 import transformer_engine.pytorch as te
 from accelerate.utils import convert_model, merge_fsdp_weights
+from doc_snippets import run_snippet
 from framework_cases import LAST_STEP, SAVE_EVERY
 from framework_model import LEARNING_RATE, Model, adam, batch
 from in_accelerate import allow_fsdp, switch_fp8_on
@@ -14,6 +15,8 @@ from transformers import (
     TrainerCallback,
     TrainingArguments,
 )
+
+PAGE = "docs/frameworks.md"
 
 
 class Config(PreTrainedConfig):
@@ -93,20 +96,22 @@ def with_own_loop(run, adapter):
     model, folder = adapted(run, adapter), run.folder / f"step-{run.first_step}"
     optimizer = adam(model)
     if run.first_step:
-        model.load_adapter(str(folder), "default", is_trainable=True)
-        optimizer.load_state_dict(torch.load(folder / "optimizer.pt"))
         if adapter == "lora" and not run.control:
-            te.load_fp8_state(model, folder)
+            run_snippet(PAGE, "load_adapter", model=model, folder=str(folder))
+        else:
+            model.load_adapter(str(folder), "default", is_trainable=True)
+        optimizer.load_state_dict(torch.load(folder / "optimizer.pt"))
     for step in run.steps:
         model(batch(step, 0, run.device)[None])["loss"].backward()
         optimizer.step()
         optimizer.zero_grad()
         if not run.first_step and (step + 1) % SAVE_EVERY == 0:
             folder = run.folder / f"step-{step + 1}"
-            model.save_pretrained(str(folder))
-            torch.save(optimizer.state_dict(), folder / "optimizer.pt")
             if adapter == "lora":
-                te.save_fp8_state(model, folder)
+                run_snippet(PAGE, "save_pretrained", model=model, folder=str(folder))
+            else:
+                model.save_pretrained(str(folder))
+            torch.save(optimizer.state_dict(), folder / "optimizer.pt")
     return model.net
 
 
@@ -158,12 +163,17 @@ def with_trainer(
     callbacks = [evaluation]
     if not (fsdp or adapter or switch or evaluate):
         callbacks.append(SavePretrained())
+    data = [{"labels": batch(step, rank)} for step in range(LAST_STEP) for rank in ranks]
     if callback and not run.control:
+        if not evaluate:
+            names = {"args": arguments, "data": data, "checkpoint": checkpoint and str(checkpoint)}
+            run_snippet(PAGE, "trainer.train", Trainer=Trainer, model=model, **names)
+            return model.net
         callbacks.append(te.trainer_callback())
     trainer = (KeepsItsModel if pretrained else Trainer)(
         model,
         arguments,
-        train_dataset=[{"labels": batch(s, rank)} for s in range(LAST_STEP) for rank in ranks],
+        train_dataset=data,
         eval_dataset=evaluation,
         callbacks=callbacks,
     )

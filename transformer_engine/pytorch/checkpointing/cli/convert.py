@@ -29,7 +29,7 @@ from .dcp_folders import write_dcp
 from .fp8_tensors import Unsupported
 from .readers import open_checkpoint
 from .rewriting import Rewriter
-from .safetensors_files import library, write_safetensors
+from .safetensors_files import write_safetensors
 from .tensors import LazyTensor, as_lazy, is_tensor
 from .torch_files import Progress, write_torch_file
 
@@ -117,8 +117,6 @@ def _format(options: Options, checkpoint: Checkpoint) -> str:
             f"{options.source} is Megatron-Core's, which stock and the fork both load as it is. To"
             " get its tensors, name a destination that ends in .pt or .safetensors."
         )
-    if kind in ("safetensors", "pretrained"):
-        library(options.destination)
     return kind
 
 

@@ -6,8 +6,8 @@ import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
 
+import safetensors.torch
 import torch
 
 from .checkpoint import CommandError
@@ -20,14 +20,6 @@ _DCP_SHARDS = "DCP_SHARDING_INFO"
 _REOPEN_AFTER_BYTES = 2**24
 
 
-def library(path: Path) -> ModuleType:
-    try:
-        import safetensors.torch
-    except ImportError:
-        raise CommandError(f"{path} needs one more package: pip install safetensors") from None
-    return safetensors
-
-
 class SafetensorsReader:
     """Collects the tensors of a model's files."""
 
@@ -38,7 +30,6 @@ class SafetensorsReader:
         self._bytes_read = 0
 
     def add(self, file: Path) -> None:
-        safetensors = library(file)
         try:
             self._open(file)
             shards = json.loads((self._handle.metadata() or {}).get(_DCP_SHARDS, "{}"))
@@ -68,7 +59,7 @@ class SafetensorsReader:
         tensor.shape = tuple(map(max, tensor.shape, ends))
 
     def _open(self, file: Path) -> None:
-        self._handle = library(file).safe_open(file, framework="pt")
+        self._handle = safetensors.safe_open(file, framework="pt")
         self._file, self._bytes_read = file, 0
 
     def _read(self, file: Path, key: str) -> torch.Tensor:
@@ -84,7 +75,7 @@ def write_safetensors(tensors: Mapping[str, LazyTensor], file: Path, progress: P
 
     Memory that nothing has written to takes no room.
     """
-    safetensors, keys = library(file), list(tensors)
+    keys = list(tensors)
     steps = progress([tensors[key].nbytes for key in keys])
     blanks = {key: torch.empty(lazy.shape, dtype=lazy.dtype) for key, lazy in tensors.items()}
     file.touch()
