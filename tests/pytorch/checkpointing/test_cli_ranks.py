@@ -17,6 +17,7 @@ from transformer_engine.common.recipe import DelayedScaling
 
 WHOLE = torch.arange(32.0).view(8, 4)
 TENSORS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
+SHARDS_SAFETENSORS = torch.__version__ >= (2, 9)
 
 
 def save_all(rank, folder):
@@ -53,6 +54,8 @@ def save_all(rank, folder):
 
     ours = torch.load(DATA / "format-1/tensor.pt")["0._extra_state"]
     for name, state, numbers in (("ours", ours, None), ("stocks", stock, None), ("gap", ours, 3)):
+        if not SHARDS_SAFETENSORS:
+            break
         state = {"0._extra_state": state, "1._extra_state": state.clone()}
         mapping = numbers and dict.fromkeys(state, numbers) | {"0.weight": 1}
         state["0.weight"] = sharded(WHOLE.chunk(2)[rank])
@@ -152,6 +155,7 @@ def test_shards_of_fp8_weights(saved, tmp_path):
     assert_same(torch.load(tmp_path / "plain.pt"), values)
 
 
+@pytest.mark.skipif(not SHARDS_SAFETENSORS, reason="save_distributed came with PyTorch 2.9")
 @pytest.mark.parametrize("name", ["ours", "stocks", "gap"])
 @pytest.mark.parametrize("lost", [1, 2])
 def test_safetensors_of_several_ranks(name, lost, saved, tmp_path):

@@ -29,7 +29,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 from transformer_engine.common.recipe import DelayedScaling
-from ways_to_save import SAVES, every_form, on_its_own_thread, state_of
+from ways_to_save import HAS_STAGER, SAVES, every_form, on_its_own_thread, state_of
 
 UNREDUCED = DelayedScaling(amax_history_len=4, reduce_amax=False)
 KINDS = ("Linear", "LayerNormMLP", "ops.BasicLinear")
@@ -79,10 +79,12 @@ def assert_comes_back(model, folder, **options):
 
 @pytest.mark.parametrize("cause", CAUSES)
 def test_each_rank_gets_its_own_state_in_every_form_and_kind_of_save(cause, tmp_path):
+    ways = [*SAVES.values(), on_its_own_thread] if HAS_STAGER else SAVES.values()
+
     def run(rank):
         model = train_apart(rank, cause)
         for form in ("dict", "tensor", "pickle"):
-            for number, way in enumerate([*SAVES.values(), on_its_own_thread]):
+            for number, way in enumerate(ways):
                 with fp8_warnings() as warned:
                     way({"model": state_of(model, form)}, folder := tmp_path / f"{form}{number}")
                 assert warned == []

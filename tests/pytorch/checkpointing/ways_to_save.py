@@ -19,7 +19,12 @@ FORMS = ["dict", "tensor", "pickle"]
 every_form = pytest.mark.parametrize("form", FORMS)
 
 
+HAS_STAGER = hasattr(staging, "DefaultStager")
+
+
 def on_its_own_thread(state, folder):
+    if not HAS_STAGER:
+        pytest.skip("DefaultStager came with PyTorch 2.9")
     options = staging.StagingOptions(False, False, True, False)
     stager = staging.DefaultStager(options)
     dcp.async_save(state, checkpoint_id=folder, async_stager=stager).upload_completion.result()

@@ -1,6 +1,6 @@
 """Record release dcp.3 on the CPU: PYTHONPATH=.. python generate_dcp3.py FOLDER
 
-Samples are frozen. Those in dcp.3/ are from that release and its tests' helpers, with torch 2.15.
+Samples are frozen. Those in dcp.3/ are from that release and its tests' helpers, with torch 2.8.
 
 Each PHASE.pt holds a whole model, and its scales and amax histories. per-rank/ is a DCP checkpoint
 of two ranks that differ, and per-rank-live.pt holds their values.

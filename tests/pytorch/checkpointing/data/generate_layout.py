@@ -1,6 +1,6 @@
 """Record the keys of ranks on the CPU: PYTHONPATH=.. python generate_layout.py FOLDER
 
-Samples are frozen. Those in layout-2/ are from release dcp.4, with torch 2.15. Each NAME/ is a DCP
+Samples are frozen. Those in layout-2/ are from release dcp.4, with torch 2.8. Each NAME/ is a DCP
 checkpoint of two ranks that differ, and NAME-live.pt holds their values.
 """
 
