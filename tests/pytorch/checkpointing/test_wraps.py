@@ -74,8 +74,8 @@ SWITCHED_OFF = """
 import sys, torch, torch.distributed.checkpoint as dcp, transformer_engine.pytorch as te
 from cpu_training import *
 from emulated_kernels import emulated_kernels
-from test_ranks import assert_comes_back, save, train_apart
-from test_wraps import WRAPPED, resolve_name
+from test_ranks import assert_comes_back, load_file, save, train_apart
+from test_wraps import WRAPPED, Path, resolve_name
 
 def wrapped():
     return [resolve_name(p).__code__.co_filename.endswith("checkpointing/dcp.py") for p in WRAPPED]
@@ -83,6 +83,12 @@ def wrapped():
 def run(rank):
     save(model := train_apart(rank, "reduce_amax=False"), sys.argv[1], te.TESavePlanner())
     assert_comes_back(model, sys.argv[1], planner=te.TELoadPlanner())
+    writer = dcp.HuggingFaceStorageWriter(folder := f"{sys.argv[1]}/safetensors")
+    planner = te.TESavePlanner(dedup_save_to_lowest_rank=True)
+    with fp8_warnings() as warned:
+        dcp.save(model.state_dict(), storage_writer=writer, planner=planner)
+    (file,) = Path(folder).glob("*.safetensors")
+    assert load_file(file).keys() == model.state_dict().keys() and len(warned) == 1
 
 assert not any(wrapped())
 torch.set_num_threads(1)

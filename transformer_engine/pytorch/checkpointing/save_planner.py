@@ -28,6 +28,7 @@ from .warnings import SAFETENSORS, warn_once
 _SAMPLE_SIZE = 16
 # The key of a rank's `_Samples` in the `planner_data` of its plan.
 _SAMPLES = "te_samples"
+_SAFETENSORS_PLAN = {"fqn_to_index_mapping", "shard_index"}
 
 
 def before_staging(state_dict: Any) -> Any:
@@ -155,7 +156,7 @@ class TESavePlanner(DefaultSavePlanner):
     1. `set_up_planner`, which gives this rank's FP8 state and declared shards keys of their own;
     2. `create_local_plan`, which adds samples of the tensors that may be undeclared shards;
     3. `create_global_plan` on the coordinator, which gives keys to those that differ;
-    4. `lookup_object`, for each value to write.
+    4. `finish_plan`, and `lookup_object` for each value to write.
     """
 
     writes_safetensors = False
@@ -204,6 +205,16 @@ class TESavePlanner(DefaultSavePlanner):
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
         return super().create_global_plan(_with_one_usual_copy(_with_shards_apart(all_plans)))
+
+    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        plan = super().finish_plan(new_plan)
+        # Without our wraps, only this shows the safetensors writer, whose ranks may share a file.
+        if isinstance(plan.storage_data, dict) and plan.storage_data.keys() <= _SAFETENSORS_PLAN:
+            if own := [item.index.fqn for item in plan.items if "@rank" in item.index.fqn]:
+                warn_once(SAFETENSORS, own[0].rpartition("@")[0])
+                items = [item for item in plan.items if "@rank" not in item.index.fqn]
+                return dataclasses.replace(plan, items=items)
+        return plan
 
     def lookup_object(self, index: MetadataIndex) -> Any:
         if index.fqn not in self.state_dict and "@rank" in index.fqn:
