@@ -43,6 +43,8 @@ def edits_for(file: str, cls: str, view: str, hashes: dict[str, tuple[str, ...]]
             def __setstate__(self, state: dict) -> None:
                 super().__setstate__(state)
                 copies.restore_status(self)
+
+            _fp8_status = copies.status_on_first_use()
             ''',
         ),
         in_class(

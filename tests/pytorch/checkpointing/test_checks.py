@@ -42,6 +42,7 @@ BAD_STATES = {
     "empty history": (changed(amax_history_bwd=torch.ones(0, 2)), "amax_history_bwd has shape"),
     "negative scale": (changed(scale_bwd=torch.tensor([1.0, -1.0])), "scale_bwd holds a negative"),
     "NaN scale": (changed(scale_bwd=torch.tensor([NAN, 1.0])), "scale_bwd holds a .* NaN"),
+    "zero scale": (changed(scale_bwd=torch.zeros(2)), "scale_bwd holds .* zero"),
     "negative amax": (changed(amax_history_bwd=-torch.ones(4, 2)), "amax_history_bwd holds"),
     "huge view": (changed(amax_history_fwd=torch.ones(1, 3).expand(2**40, 3)), "limit of 256 MiB"),
     "no history": (without("amax_history_fwd"), "only one of scale_fwd"),

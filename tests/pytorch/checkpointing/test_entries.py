@@ -98,8 +98,38 @@ def test_a_copy_into_it_leaves_the_module_alone_beside_other_weights():
     assert_same(live_values(target), expected)
 
 
-def test_an_average_leaves_it_as_it_is():
-    source, target = train(build()), train(build(), seeds=[8])
+def test_a_copy_into_it_loads_a_first_layer_that_has_no_weight():
+    source, target = train(build("ops.Quantize", "Linear")), build("ops.Quantize", "Linear")
+    WRITES["copy_"](target.state_dict().values(), source.state_dict().values())
+    assert_same(live_values(target), live_values(source))
+
+
+def test_a_copy_of_it_stays_in_shared_memory():
+    model = train(build("Linear"))
+    shared = model.state_dict()["0._extra_state"].clone().share_memory_()
+    view, later = shared.view(-1), train(model, seeds=[8]).state_dict()["0._extra_state"]
+    assert shared.copy_(later).is_shared() and view.equal(later)
+
+
+def test_empty_ones_that_were_cached_reset_nothing():
+    source, target = build(), build()
+    old, new = target.state_dict(), source.state_dict()
+    expected = live_values(train(target))
+    WRITES["copy_"](old.values(), new.values())
+    assert_same(live_values(target), expected)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_an_average_of_files_loads_as_weights_without_state(count):
+    states = [train(build(), seeds=[seed]).state_dict() for seed in range(count)]
+    states, model = pickle.loads(pickle.dumps(states)), build()
+    model.load_state_dict({key: sum(each[key] for each in states) / count for key in states[0]})
+    assert live_values(model) == {}
+
+
+@pytest.mark.parametrize("seeds", [[8], []])
+def test_an_average_leaves_it_as_it_is(seeds):
+    source, target = train(build(), seeds=seeds), train(build())
     expected, state = live_values(target), target.state_dict()
     with fp8_warnings() as warned:
         for old, new in zip(state.values(), source.state_dict().values()):

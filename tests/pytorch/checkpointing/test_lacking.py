@@ -131,6 +131,24 @@ def test_are_fine_if_calibration_finds_the_scales():
     assert warned == []
 
 
+def test_warn_once_for_a_teacher_that_is_given_weights_at_every_step():
+    student, teacher = build(), build()
+    with fp8_warnings() as warned:
+        for seed in range(3):
+            teacher.load_state_dict(stripped(train(student, seeds=[seed]).state_dict()))
+            first_forward(teacher)
+    assert len(warned) == 1
+
+
+def test_are_fine_for_a_layer_without_weights_that_a_partial_load_passes_by():
+    model = train(build("Linear", "ops.Quantize", "LayerNormMLP"))
+    part = {key: value for key, value in model.state_dict().items() if key.startswith("2.")}
+    with fp8_warnings() as warned:
+        model.load_state_dict(part, strict=False)
+        train(model)
+    assert warned == []
+
+
 def test_a_missing_weight_is_still_an_error():
     with pytest.raises(RuntimeError, match=r'Missing key.s. in state_dict: "0.bias"\. $'):
         build("Linear").load_state_dict({"0.weight": torch.ones(16, 16)})

@@ -254,6 +254,21 @@ def a_teacher_is_synced(run):
 
 
 @program
+def a_bf16_model_is_fine_tuned_with_fp8_weights(run):
+    state = run.fresh(seed=0).state_dict()
+    with te.quantized_model_init(enabled=run.recipe is not None, recipe=run.recipe):
+        model = run.layer()
+    model.load_state_dict(state)
+    optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.3, foreach=False), []
+    for step in AFTER:
+        seen.append(run.forward(model, step))
+        seen[-1].float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [output.detach().cpu() for output in seen]
+
+
+@program
 def entries_are_kept_and_the_model_is_deleted(run):
     dcp.save(run.trained().state_dict(), checkpoint_id=run.folder)
     model = run.trained()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import sys
 import types
 
@@ -13,6 +14,7 @@ from .layer_state import Layer, LayerState, Load, Status, layers
 from .state import FP8State, Values
 
 _FLAGS = ("name", "trains", "may_train", "frozen", "has_run", "is_discarded")
+_PLAIN_STATUS = "_fp8_plain_status"
 
 
 def add_status(module: Layer) -> None:
@@ -21,9 +23,8 @@ def add_status(module: Layer) -> None:
     layers[module] = None
 
 
-def as_plain_data(own: LayerState, attributes: Values) -> Values:
-    """What `__getstate__` returns."""
-    status, plain = own.status, {name: getattr(own.status, name) for name in _FLAGS}
+def _plain(status: Status) -> Values:
+    plain = {name: getattr(status, name) for name in _FLAGS}
     if status.waiting is not None:
         plain["waiting"] = status.waiting.to_dict()
     if status.backlog and not status.backlog.has_registered:
@@ -32,7 +33,13 @@ def as_plain_data(own: LayerState, attributes: Values) -> Values:
         plain["lacks_state"] = status.load_without_state.has_weights
     if status.parked:
         plain["parked"] = _without_places(status.parked[0]), status.parked[1]
-    attributes = {**attributes, "_fp8_status": plain}
+    return plain
+
+
+def as_plain_data(own: LayerState, attributes: Values) -> Values:
+    """What `__getstate__` returns."""
+    attributes = {**attributes, _PLAIN_STATUS: _plain(own.status)}
+    del attributes["_fp8_status"]
     if "fp8_meta" in attributes:
         attributes["fp8_meta"] = _without_places({"": attributes["fp8_meta"]})[""]
     if attributes.get("_fp8_metas"):
@@ -47,15 +54,19 @@ def _without_places(metas: dict[str, Meta | None]) -> dict[str, Meta | None]:
     }
 
 
-def restore_status(module: Layer) -> None:
+def restore_status(module: Layer) -> Status:
     """Called when a layer has been copied or unpickled, which stock or any release has saved."""
-    plain = vars(module).get("_fp8_status") or _migrate(vars(module))
+    attributes = vars(module)
+    # A subclass's own `__getstate__` leaves the status as it is.
+    if "_fp8_status" in attributes:
+        attributes[_PLAIN_STATUS] = _plain(attributes["_fp8_status"])
+    plain = attributes.pop(_PLAIN_STATUS, None) or _migrate(attributes)
     add_status(module)
     own: LayerState = module._fp8_state()
     status = own.status
     vars(status).update({name: plain[name] for name in (*_FLAGS, "parked") if name in plain})
     for meta in own.metas():
-        for key in ("missed_updates", "registered_scale"):
+        for key in ("missed_updates", "registered_scale", BACKLOG, VACATED):
             meta.pop(key, None)
         # Its positions in the global buffers are the original's.
         if POSITIONS in meta and not has_place(meta):
@@ -72,6 +83,12 @@ def restore_status(module: Layer) -> None:
         for meta in own.metas() if status.waiting is None else ():
             meta[BACKLOG] = status.backlog
     status.awaits_setup = bool(status.waiting or status.is_discarded or own.is_provisional())
+    return status
+
+
+def status_on_first_use() -> functools.cached_property[Status]:
+    """For a subclass whose own `__setstate__` does not call ours."""
+    return functools.cached_property(restore_status)
 
 
 # The pickles of whole models from dcp.2 and dcp.3 hold objects of ten private classes.

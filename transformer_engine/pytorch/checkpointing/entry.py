@@ -41,7 +41,9 @@ class Link:
         self.name, self.form, self.thread = name, form, threading.get_ident()
         # torch.utils.swap_tensors refuses a parameter that has a weak reference.
         is_alias = weight is not None and not isinstance(weight, torch.nn.Parameter)
-        self._alias = weakref.ref(weight) if is_alias else lambda: None
+        self._alias, self.has_alias = weakref.ref(weight) if is_alias else lambda: None, is_alias
+        # Whether the entry is all of the extra state, which a subclass has its own way to load.
+        self.is_for_subclass = False
         self.run: _Run | None = shared(_Run)
         self.renew()
 
@@ -61,6 +63,8 @@ class Link:
     def address(self) -> int:
         """That of the layer's first weight. A layer without one goes with the layer before it."""
         alias, weight = self._alias(), first_parameter(self.module())
+        if weight is None and not self.has_alias:
+            weight = next(self.module().parameters(), None)
         # FSDP2 leaves gathered weights in a module after an evaluation.
         is_gathered = isinstance(alias, DTensor) and not isinstance(weight, DTensor)
         return address(alias if weight is None or is_gathered else weight)
@@ -90,7 +94,10 @@ class Link:
         """Give the layer a state that has been written into the entry."""
         own: LayerState = self.module()._fp8_state()
         own.status.name = self.name
-        own.load(value, is_sync(value, own))
+        if self.is_for_subclass and isinstance(value, Tensor):
+            own.module.set_extra_state(value)
+        else:
+            own.load(value, is_sync(value, own))
         self.renew()
 
 
@@ -108,8 +115,8 @@ class Entry(Tensor):
     link: Link | None = None
     # The suffix of its key in a DCP checkpoint, if the layer is tensor-parallel.
     te_suffix = ""
-    # Whether DCP found no key for it in the checkpoint.
-    is_absent = False
+    # Whether a checkpoint may lack its key, and whether the one that DCP has read did.
+    is_optional, is_absent = True, False
 
     @classmethod
     def __torch_function__(
@@ -135,14 +142,16 @@ class Entry(Tensor):
                 return own
             if name == "__getitem__" and isinstance(args[1], str):
                 return (state.to_dict() if (state := decode(own)) else {})[args[1]]
+        if name == "mul" and any(isinstance(factor, float) for factor in args):
+            # As a term of a moving average, whose other term may have another length.
+            return torch.empty(0, device="cpu")
         for link in filter(None, map(link_of, args)) if name in _READING else ():
             link.warn_if_behind()
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
             if name in _COPYING and isinstance(own, Entry) and result.dtype == torch.uint8:
-                # A new object, also where `cpu` gives the same one.
-                result = result.as_subclass(cls)
-                result.te_suffix, result.is_absent = own.te_suffix, own.is_absent
+                result = (result.clone() if result is own and len(own) else result).as_subclass(cls)
+                vars(result).update(vars(own), link=None)
         return result
 
     def _write(self, source: Tensor) -> Entry:
@@ -152,8 +161,10 @@ class Entry(Tensor):
             if link and origin and origin.module() is link.module():
                 # This is how torchtitan renews the state dict that it has cached.
                 link.taken_at, link._steps = origin.taken_at, origin._steps
-            elif link and link.has_live_weight():
-                link.load(source)
+            elif link and (link.has_live_weight() or not link.has_alias):
+                # Two state dicts that were cached before the first step say nothing of the scales.
+                if self.numel() or source.numel() or not origin:
+                    link.load(source)
             self.replace(source)
         return self
 
@@ -163,9 +174,11 @@ class Entry(Tensor):
             return self.as_subclass(Tensor)
 
     def replace(self, content: Tensor) -> None:
-        """Take other bytes, of any length. Earlier copies of the entry may share its memory."""
+        """Take other bytes, of any length."""
         with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(self.is_inference()):
-            if self.numel() or content.numel():
+            if self.shape == content.shape:
+                self.copy_(content)
+            else:
                 self.data = content.to(self.device, torch.uint8, copy=True)
         self.is_absent = False
 
@@ -184,7 +197,7 @@ class DictEntry(dict):
 
     link: Link | None = None
     te_suffix = ""
-    is_absent = False
+    is_optional, is_absent = True, False
 
     def plain(self) -> Values:
         """An ordinary dict. `weights_only=True` admits no call of `dict` itself."""
@@ -194,7 +207,7 @@ class DictEntry(dict):
         if link := link_of(self):
             link.warn_if_behind()
         twin = DictEntry(copy.deepcopy(dict(self), memo))
-        twin.te_suffix, twin.is_absent = self.te_suffix, self.is_absent
+        vars(twin).update(vars(self), link=None)
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -290,10 +303,19 @@ def groups_in(node: object, seen: set[int] | None = None) -> Iterator[list[objec
         if isinstance(value, Tensor):
             values.append(value)
         elif isinstance(key, str) and key.endswith("_extra_state"):
-            values += _pytree.tree_leaves(value, lambda leaf: entry_in(leaf) is not None)
+            values += _leaves(value, seen)
         else:
             yield from groups_in(value, seen)
     yield values
+
+
+def _leaves(node: object, seen: set[int]) -> Iterator[object]:
+    if entry_in(node) is not None or not isinstance(node, (dict, list, tuple)):
+        yield node
+    elif id(node) not in seen:
+        seen.add(id(node))
+        for item in dict.values(node) if isinstance(node, dict) else node:
+            yield from _leaves(item, seen)
 
 
 def edited(node: Any, change: Callable[[object], Mapping[str, object] | None]) -> Any:

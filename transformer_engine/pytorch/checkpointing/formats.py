@@ -103,6 +103,15 @@ def is_tensor_form(tensor: torch.Tensor) -> bool:
     return tensor[: len(TENSOR_MAGIC)].tolist() == list(TENSOR_MAGIC)
 
 
+def is_average(value: object) -> bool:
+    """Whether a value is what averaging whole state dicts leaves of the tensor form."""
+    if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim() == 1):
+        return False
+    if value.is_meta or len(value) <= _HEADER_BYTES or value[0] != TENSOR_MAGIC[0]:
+        return False
+    return bool(value.min() >= 0 and value.max() < 256 and value.frac().any())
+
+
 def decode(value: object) -> FP8State | None:
     """Return the checked state in any form of ``_extra_state``, if it holds one."""
     if isinstance(value, torch.Tensor):

@@ -68,8 +68,6 @@ def scale_inverses(module: torch.nn.Module) -> tuple[float, ...] | None:
 @contextlib.contextmanager
 def casting(module: torch.nn.Module, inverses: Sequence[float] | None) -> Iterator[None]:
     """Have weights cast as they were before the save, and leave no amax of that in the state."""
-    for parameter in fp8_parameters(module):
-        _share_current_scale(parameter)
     weights = delayed_weights(module)
     saved = list(zip(weights, inverses)) if inverses and len(inverses) == len(weights) else []
     with _kept(t for w in weights for t in (w._quantizer.scale, w._quantizer.amax)):
@@ -82,13 +80,14 @@ def casting(module: torch.nn.Module, inverses: Sequence[float] | None) -> Iterat
         own.masked_fill_((own / inverse - 1).abs() < 1e-6, inverse)
 
 
-def _share_current_scale(parameter: torch.Tensor) -> None:
+def share_current_scales(module: torch.nn.Module) -> None:
     """FSDP2 gathers shards under one scale, but has them agree on it only from the first pass."""
-    if isinstance(parameter, DTensor) and has_current_scale(parameter):
-        shard: Float8Tensor = local(parameter)
-        for dimension, placement in enumerate(parameter.placements):
-            if placement.is_shard() and shard.amax_reduction_group is None:
-                shard.amax_reduction_group = parameter.device_mesh.get_group(dimension)
+    for parameter in fp8_parameters(module):
+        if isinstance(parameter, DTensor) and has_current_scale(parameter):
+            shard: Float8Tensor = local(parameter)
+            for dimension, placement in enumerate(parameter.placements):
+                if placement.is_shard() and shard.amax_reduction_group is None:
+                    shard.amax_reduction_group = parameter.device_mesh.get_group(dimension)
 
 
 def unchanged(parameters: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager[None]:

@@ -15,8 +15,8 @@ import dataclasses
 import functools
 import sys
 import weakref
-from collections.abc import Container, Iterator
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Callable, Container, Iterator
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import torch
 
@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from ..quantized_tensor import Quantizer
 
 Layer: TypeAlias = "TransformerEngineBaseModule | BasicOperation"
+Answer = TypeVar("Answer")
 
 ATTENTION = "DotProductAttention"
 # Under current scaling, attention's delayed slots are the last of its full 9 and 6.
@@ -92,10 +93,12 @@ class Status:
     loaded_at: Moment | None = None
     loads: int = 0
     is_sync: bool = False
+    was_given_state: bool = False
     has_state_without_weights: bool = False
     weight_scale_inv: tuple[float, ...] | None = None
     # Set by a load that had no key for the state, until a recipe needs some.
     load_without_state: Load | None = None
+    has_run_without_state: bool = False
     # A layer is left out if it is given only its own empty entry, or if it is frozen after one load
     # and passed over by the next, as by that of an adapter.
     was_loaded_frozen: bool = False
@@ -306,6 +309,9 @@ class LayerState(abc.ABC):
         synchronize(buffers)
 
     def _start_anew(self) -> None:
+        # FP8 weights always have scales, so these were saved in high precision.
+        if fp8_weights.delayed_weights(self.module):
+            return
         self.status.waiting = self.status.backlog = None
         if self.is_provisional():
             self.set_provisional({})
@@ -344,6 +350,7 @@ class LayerState(abc.ABC):
         status = self.status
         status.loads, status.loaded_at, status.is_sync = status.loads + 1, moment(), is_sync
         status.awaits_delayed_pass, status.has_state_without_weights = True, True
+        status.was_given_state, status.has_run_without_state = state is not None, False
         status.load_without_state = status.amaxes_before_evaluation = None
         status.was_loaded_frozen, status.is_left_out = self.has_frozen_weights(), False
         status.weight_scale_inv = state.weight_scale_inv if state else None
@@ -371,7 +378,7 @@ class LayerState(abc.ABC):
         # A user may load the state apart, and its weights next.
         if not (status.has_state_without_weights and status.loaded_at == load.moment):
             status.load_without_state, status.awaits_delayed_pass = load, True
-            status.weight_scale_inv = None
+            status.weight_scale_inv, status.was_given_state = None, False
             if self.is_running():
                 _running_without_state[self.module] = None
             status.clock = status.clock or Clock.of_present_load(self.has_run())
@@ -379,9 +386,12 @@ class LayerState(abc.ABC):
     def casting_weights(self) -> contextlib.AbstractContextManager[None]:
         """For writing the weights that belong to the state that has just been loaded."""
         self.status.has_state_without_weights = False
-        if not self.has_fp8_weights():
-            return contextlib.nullcontext()
-        return fp8_weights.casting(self.module, self.status.weight_scale_inv)
+        if self.has_fp8_weights():
+            fp8_weights.share_current_scales(self.module)
+            # Otherwise the amax of the cast is all that the next scale can come from.
+            if self.status.was_given_state:
+                return fp8_weights.casting(self.module, self.status.weight_scale_inv)
+        return contextlib.nullcontext()
 
     def _open_backlog(self, state: FP8State) -> None:
         """Count the updates that the layer misses until it registers."""
@@ -496,8 +506,10 @@ class LayerState(abc.ABC):
         load = self.status.load_without_state
         if load is not None and (buffers := self.buffers()):
             if self.kind != ATTENTION or self._describe(buffers).recipe["fp8_dpa"]:
-                if load.has_weights:
+                # A teacher may be given bare weights at every step.
+                if load.has_weights and not self.status.has_run_without_state:
                     warn_once(NO_STATE, self.title(), at=load.moment)
+                    self.status.has_run_without_state = True
                 self.status.load_without_state = None
 
     def begin_delayed_pass(self, trains: bool) -> None:
@@ -585,7 +597,18 @@ def outside_inference_mode() -> Iterator[None]:
         yield
 
 
-@functools.cache
+def cached_by_class(function: Callable[[type], Answer]) -> Callable[[type], Answer]:
+    """A parametrized module has a class of its own, by which `functools.cache` would keep it."""
+    answers: weakref.WeakKeyDictionary[type, Answer] = weakref.WeakKeyDictionary()
+
+    def cached(cls: type) -> Answer:
+        answer = answers.get(cls)
+        return answers.setdefault(cls, function(cls)) if answer is None else answer
+
+    return cached
+
+
+@cached_by_class
 def _kind_of(cls: type) -> str:
     """The Transformer Engine class that a layer extends, such as "Linear" or "ops.BasicLinear"."""
     base = next(c for c in cls.__mro__ if c.__module__.startswith("transformer_engine."))

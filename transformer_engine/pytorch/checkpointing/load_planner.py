@@ -91,7 +91,7 @@ class TELoadPlanner(DefaultLoadPlanner):
                 # That planner takes the checkpoint's sizes from the state dict.
                 if isinstance(self, DynamicMetaLoadPlanner) and not len(value):  # type: ignore[arg-type]
                     sources = []
-                if sources or _may_be_absent(value):
+                if sources or getattr(entry_in(value), "is_optional", True):
                     reading.sources[key], masked[key] = sources, BytesStorageMetadata()
             elif sources:
                 reading.weights.add(key)
@@ -283,13 +283,6 @@ def _is_state(key: str, value: object) -> bool:
     if type(value) is torch.Tensor and value.dtype == torch.uint8 and value.dim() == 1:
         return not value.is_meta and is_tensor_form(value)
     return is_wrapped(value)
-
-
-def _may_be_absent(value: object) -> bool:
-    """What a subclass saves of its own must be in the checkpoint, as with the default planner."""
-    entry = entry_in(value)
-    module = entry.link.module() if entry is not None and entry.link else None
-    return module is None or not has_own_extra_state(module)
 
 
 def _is_decodable(value: object) -> bool:

@@ -298,6 +298,9 @@ def checked_tensors(saved: Mapping[str, Any]) -> Tensors:
     for key, tensor in tensors.items():
         # argmin finds a NaN too. An overflow leaves NaN amaxes, but never such scales.
         values = tensor.numpy()
-        if not values.flat[values.argmin()] >= 0 and (values.ndim == 1 or (values < 0).any()):
-            raise damaged(f"{key} holds a negative value or a NaN")
+        least = values.flat[values.argmin()]
+        if values.ndim == 1 and not least > 0:
+            raise damaged(f"{key} holds a negative value or a NaN, or is zero")
+        if not least >= 0 and (values < 0).any():
+            raise damaged(f"{key} holds a negative value")
     return tensors

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import pickle
+from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -12,8 +13,8 @@ import torch
 from ..export import is_in_onnx_export_mode
 from .activity import moment, shared
 from .entry import DictEntry, Entry, Link, encode, entry_in, is_sync, link_of
-from .formats import chosen_format, decode, is_native, to_tensor
-from .layer_state import Layer, LayerState, Load
+from .formats import chosen_format, decode, is_average, is_native, is_tensor_form, to_tensor
+from .layer_state import Layer, LayerState, Load, cached_by_class
 from .layout import EXTRA_STATE, Layout, merge_copies
 from .state import ALL_KEYS, FP8State, Values, ranks_in_job, this_rank
 from .tensor_parallel import suffix_for
@@ -27,7 +28,7 @@ def has_own_extra_state(layer: Layer) -> bool:
     return _overrides_extra_state(layer.__class__)
 
 
-@functools.cache
+@cached_by_class
 def _overrides_extra_state(cls: type) -> bool:
     # By class and not by function, as NeMo Automodel wraps the methods of our own classes.
     names = "get_extra_state", "set_extra_state"
@@ -72,9 +73,10 @@ def set_extra_state(own: LayerState, value: object) -> None:
 
 
 def _is_absent(value: object) -> bool:
-    """Whether a value is what DCP leaves for a key that a checkpoint lacks."""
-    entry = entry_in(value)
-    return type(value).__name__ == "_EXTRA_STATE" if entry is None else entry.is_absent
+    """Whether a value is what DCP leaves for a key that a checkpoint lacks, or as little use."""
+    if (entry := entry_in(value)) is not None:
+        return entry.is_absent
+    return type(value).__name__ == "_EXTRA_STATE" or is_average(value)
 
 
 def add_entry(own: LayerState, state_dict: StateDict, prefix: str) -> None:
@@ -82,11 +84,14 @@ def add_entry(own: LayerState, state_dict: StateDict, prefix: str) -> None:
     key = prefix + EXTRA_STATE
     if key in state_dict and not is_in_onnx_export_mode():
         state_dict[key] = _as_entry(state_dict[key], own, state_dict, prefix)
+        if link := link_of(state_dict[key]):
+            link.is_for_subclass = has_own_extra_state(own.module)
 
 
 def _as_entry(value: object, own: LayerState, state_dict: StateDict, prefix: str) -> object:
     entry: Entry | DictEntry
-    form, is_ours = _form(own), not has_own_extra_state(own.module)
+    form = _form(own)
+    is_ours = is_optional = not has_own_extra_state(own.module)
     if is_native(value):
         is_ours = is_ours or value.keys() <= ALL_KEYS
         if form == "dict" or not is_ours:
@@ -94,14 +99,19 @@ def _as_entry(value: object, own: LayerState, state_dict: StateDict, prefix: str
         else:
             entry = to_tensor(FP8State.from_dict(value)).as_subclass(Entry)
     elif type(value) is torch.Tensor and value.dtype == torch.uint8 and value.dim() == 1:
-        is_ours = is_ours or not value.numel()
+        is_ours = is_ours or not value.numel() or is_tensor_form(value)
+        # A subclass's own pickle changes its size with the state that is in it.
+        if not is_ours and value[0] != pickle.PROTO[0]:
+            return value
         entry, form = value.as_subclass(Entry), "pickle" if form == "pickle" else "tensor"
-    elif type(value) is dict:
-        # A subclass may nest the state in one of its own.
-        return {name: _as_entry(item, own, state_dict, prefix) for name, item in value.items()}
+    elif isinstance(value, dict) and type(value) in (dict, OrderedDict):
+        # A subclass may nest the state in its own.
+        return type(value)({n: _as_entry(v, own, state_dict, prefix) for n, v in value.items()})
+    elif type(value) is list:
+        return [_as_entry(item, own, state_dict, prefix) for item in value]
     else:
         return value
-    entry.te_suffix = suffix_for(own.module) or ""
+    entry.te_suffix, entry.is_optional = suffix_for(own.module) or "", is_optional
     if is_ours and own.delayed_slot_counts():
         weight = _weight_beside(own.module, state_dict, prefix)
         entry.link = Link(own, prefix[:-1], form or "tensor", weight)
@@ -123,6 +133,8 @@ class _Call:
 
     missing_keys: list[str] | None = None
     load: Load
+    # Whether it had weights for the last layer that has some. A layer without goes with that one.
+    has_weights = True
 
 
 @contextlib.contextmanager
@@ -136,22 +148,29 @@ def state_first(
     """
     module, key, call = own.module, prefix + EXTRA_STATE, shared(_Call)
     if call.missing_keys is not missing_keys or call.load.moment != moment():
-        call.missing_keys, call.load = missing_keys, Load()
+        call.missing_keys, call.load, call.has_weights = missing_keys, Load(), True
     known, taken = len(missing_keys), {}
 
     def load_state(*_: object) -> None:
         has_weights = any(prefix + name in state_dict for name in module._parameters)
         call.load.has_weights |= has_weights
+        call.has_weights = has_weights if module._parameters else call.has_weights
         own.status.name = prefix[:-1]
         # Otherwise PyTorch would load the state again, and report the keys of ranks.
         for name in [name for name in state_dict if name.startswith(key)]:
             if name == key or name.startswith(f"{key}@rank"):
                 taken[name] = state_dict.pop(name)
         if key in taken and not _is_absent(taken[key]):
-            module.set_extra_state(taken[key] if len(taken) == 1 else _own_copy(taken, key))
-            if has_weights:
-                at_end.enter_context(own.casting_weights())
-        elif has_weights or not module._parameters:
+            value = taken[key] if len(taken) == 1 else _own_copy(taken, key)
+            if has_own_extra_state(module):
+                # A subclass expects PyTorch's call, after its weights.
+                state_dict[key] = value
+                at_end.callback(setattr, own.status, "has_state_without_weights", not has_weights)
+            if key not in state_dict or own.has_fp8_weights():
+                module.set_extra_state(value)
+                if has_weights:
+                    at_end.enter_context(own.casting_weights())
+        elif call.has_weights:
             own.note_load_without_state(call.load)
         elif own.has_frozen_weights() and not own.status.was_loaded_frozen:
             own.status.is_left_out = True
