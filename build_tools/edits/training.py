@@ -29,7 +29,7 @@ EDITS = [
 
                 if enabled:
                     layer_state.before_fp8_autocast(fp8_recipe)
-                evaluation.before_autocast()
+                evaluation.before_autocast(enabled)
                 if enabled or calibrating:
                     catch_up.before_autocast(fp8_recipe, fp8_group)
         """,

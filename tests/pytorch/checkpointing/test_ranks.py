@@ -314,6 +314,47 @@ def test_safetensors_open_and_the_save_warns_if_ranks_differ(planner, tmp_path):
     assert on_ranks(2, run) == [[0, 1]] * 2
 
 
+def test_a_file_of_one_rank_suits_its_whole_amax_group():
+    def run(rank):
+        files = [None] * 4
+        dist.all_gather_object(files, train_apart(rank, "small group").state_dict())
+        counts = []
+        for saver in (0, 2):
+            with fp8_warnings() as warned:
+                build(*KINDS).load_state_dict(files[saver])
+            counts.append(len(warned))
+            train(build("Linear"), UNREDUCED, [0])
+        return counts
+
+    assert on_ranks(4, run) == [[0, 1], [0, 1], [1, 0], [1, 0]]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("rolls_back", [False, True])
+def test_a_save_inside_the_autocast_of_a_whole_step(ranks, rolls_back, tmp_path):
+    def steps(model, numbers):
+        for number in numbers:
+            generator = torch.Generator().manual_seed(number + 10 * dist.get_rank())
+            values = torch.randn(16, 16, generator=generator) * (1 + number)
+            with te.autocast(recipe=RECIPE):
+                model(values.requires_grad_()).sum().backward()
+                if number == 1:
+                    dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+        return live_values(model)
+
+    def run(_):
+        with fp8_warnings() as warned:
+            expected = steps(model := model_of_every_rank(), range(4))
+            if not rolls_back:
+                new_process()
+                model = model_of_every_rank()
+            dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+            assert_same(steps(model, range(2, 4)), expected)
+        assert warned == []
+
+    on_ranks(ranks, run)
+
+
 def test_a_later_layout_is_refused(tmp_path):
     state = train(build("Linear")).state_dict()
     dcp.save({**state, "0._extra_state@node3": torch.ones(1)}, checkpoint_id=tmp_path)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
 from cpu_training import assert_same, fp8_warnings, live_values, on_ranks, train
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from ways_to_save import SAVES
@@ -110,11 +113,142 @@ def test_with_more_data_parallel_ranks_and_no_other_tensor_parallel_size(tmp_pat
     on_ranks(4, load)
 
 
+def test_an_optimizer_alone_loads_with_more_data_parallel_ranks(tmp_path):
+    def save(rank):
+        model, optimizer = trained(split_layers, dist.group.WORLD, rank)
+        dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path)
+        return optimizer.state_dict()["state"]
+
+    def load(rank):
+        model, optimizer = trained(split_layers, dist.new_subgroups(2)[0], 9)
+        state = optimizer.state_dict()
+        with fp8_warnings() as warned:
+            dcp.load(state, checkpoint_id=tmp_path)
+        assert_same(state["state"], saved[rank % 2])
+        assert warned == []
+
+    saved = on_ranks(2, save)
+    on_ranks(4, load)
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_an_optimizers_state_of_other_shapes(build, tmp_path):
+    def stepped(seed):
+        model, _ = trained(build, dist.group.WORLD, seed)
+        optimizer = torch.optim.Adafactor(model.parameters())
+        for _ in range(1 + seed):
+            optimizer.step()
+        return model, optimizer
+
+    def run(rank):
+        dcp.save(state_of(*(saved := stepped(rank))), checkpoint_id=tmp_path)
+        dcp.load(state_of(*(loaded := stepped(9))), checkpoint_id=tmp_path)
+        assert_same(loaded[1].state_dict()["state"], saved[1].state_dict()["state"])
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_shards_that_the_user_describes_or_gathers_load_at_another_size(gathers, tmp_path):
+    def state_with(layer):
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        state = layer.state_dict()
+        for key in ("weight", "bias"):
+            shard = DTensor.from_local(state[key], mesh, [Shard(0)])
+            state[key] = shard.full_tensor() if gathers else shard
+        return state
+
+    def save(_):
+        layers = train(split_layers(dist.group.WORLD))
+        keys = dcp.save(state_with(layers[0]), checkpoint_id=tmp_path).state_dict_metadata
+        assert keys.keys() == {"weight", "bias", "_extra_state"}
+        return live_values(layers[0])
+
+    expected, whole = on_ranks(2, save)[0], te.Linear(16, 64, device="cpu")
+    dcp.load(whole.state_dict(), checkpoint_id=tmp_path)
+    assert_same(live_values(whole), expected)
+
+
+def test_a_norm_in_the_shape_of_a_split_bias_loads_alone(tmp_path):
+    def save(_):
+        layers = split_layers(dist.group.WORLD)
+        dcp.save({"norm": torch.ones(32), **layers.state_dict()}, checkpoint_id=tmp_path)
+
+    on_ranks(2, save)
+    dcp.load(state := {"norm": torch.zeros(32)}, checkpoint_id=tmp_path)
+    assert state["norm"].all()
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_through_one_file(build, tmp_path):
+    def run(rank):
+        saved, loaded = (trained(build, dist.group.WORLD, seed)[0] for seed in (rank, 9))
+        dcp.save(saved.state_dict(), checkpoint_id=tmp_path / "dcp")
+        dcp_to_torch_save(tmp_path / "dcp", file := tmp_path / f"{rank}.pt")
+        loaded.load_state_dict(torch.load(file))
+        assert_same(dict(loaded.state_dict()), dict(saved.state_dict()))
+
+    on_ranks(2, run)
+
+
+class OwnLookup(dcp.DefaultSavePlanner):
+    def resolve_data(self, item):
+        return self.transform_object(item, self.state_dict[item.index.fqn])
+
+
+@pytest.mark.parametrize("planner", [OwnLookup(), OwnLookup(flatten_state_dict=False)])
+def test_experts_that_differ_in_one_value_under_a_frameworks_planner(planner, tmp_path):
+    def run(rank):
+        saved, loaded = (trained(experts, None, seed)[0] for seed in (0, 9))
+        saved.weight1.data[3, 5] = rank
+        dcp.save(saved.state_dict(), checkpoint_id=tmp_path, planner=planner)
+        dcp.load(loaded.state_dict(), checkpoint_id=tmp_path)
+        assert_same(dict(loaded.state_dict()), dict(saved.state_dict()))
+
+    on_ranks(2, run)
+
+
+def test_experts_in_saving_processes_under_a_frameworks_planner(tmp_path):
+    def run(rank):
+        # The saving processes meet here.
+        os.environ["MASTER_ADDR"] = "127.0.0.1"
+        saved = trained(experts, None, rank)
+        options = {"planner": OwnLookup(), "async_checkpointer_type": AsyncCheckpointerType.PROCESS}
+        dcp.async_save(state_of(*saved), checkpoint_id=tmp_path, **options).result()
+        assert_loads(trained(experts, None, 9), tmp_path, values_of(*saved))
+
+    on_ranks(2, run)
+
+
+def test_shards_that_a_checkpoint_cannot_hold_are_reported(tmp_path):
+    def run(rank):
+        pair, alone = dist.new_group([0, 1]), dist.new_group([0])
+        state = trained(experts, None, rank)[0].state_dict()
+        # A state dict may outlive its model.
+        gc.collect()
+        layers = te.Linear(32, 256, parallel_mode="column", tp_group=dist.group.WORLD, device="cpu")
+        with fp8_warnings() as warned:
+            dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path / "hf")))
+            if rank < 2:
+                dcp.save(state, checkpoint_id=tmp_path / "pair", process_group=pair)
+            if rank == 0:
+                dcp.save(layers.state_dict(), checkpoint_id=tmp_path / "tp", process_group=alone)
+            dist.barrier()
+            dcp.load(state, checkpoint_id=tmp_path / "pair")
+        if rank == 1:
+            with pytest.raises(dcp.CheckpointException, match="lacks the shard tp1of4"):
+                dcp.load(layers.state_dict(), checkpoint_id=tmp_path / "tp", no_dist=True)
+        return [("safetensors" in text, "the 2 ranks" in text) for text in warned]
+
+    assert on_ranks(4, run) == [[(True, False)], [], [(False, True)], [(False, True)]]
+
+
 def test_a_group_that_is_not_set_yet_is_named_as_the_fix(tmp_path):
     def run(rank):
         layers = [te.Linear(16, 32, parallel_mode="column", tp_size=2, device="cpu") for _ in "ab"]
         layers[0].set_tensor_parallel_group(dist.group.WORLD)
-        dcp.save(layers.pop(0).state_dict(), checkpoint_id=tmp_path)
+        dcp.save(layers[0].state_dict(), checkpoint_id=tmp_path)
+        del layers[0]
         gc.collect()
         with pytest.raises(dcp.CheckpointException, match="call set_tensor_parallel_group"):
             dcp.load(layers[0].state_dict(), checkpoint_id=tmp_path)

@@ -99,6 +99,9 @@ CASES["transformers-fp8-converted-first"] = case(setup("transformers", 1, switch
 CASES["transformers-eval_on_start-callback"] = case(
     setup("transformers", 1, callback=True, evaluate="on start")
 )
+CASES["transformers-evaluation-after-a-save-callback"] = case(
+    setup("transformers", 1, callback=True, evaluate="after saves")
+)
 
 lora = setup("transformers", 1, adapter="lora", callback=True)
 CASES["peft-lora-callback"] = case(lora)
@@ -118,6 +121,7 @@ for name, ranks, options in (
     ("fp8-replace_layers", 1, {"switch": "replace", "build_late": True}),
     ("fp8-pytorch_lightning", 1, {"switch": "convert", "package": "pytorch_lightning"}),
     ("sanity-check", 1, {"switch": "convert", "validate_every": 100}),
+    ("validation-after-a-save", 1, {"switch": "convert", "validate_every": 1, "saves_first": True}),
     ("ddp-validation", 2, {"switch": "convert", "strategy": "ddp", "validate_every": 1}),
     ("fsdp-sharded", 2, {"strategy": "fsdp sharded"}),
     ("fsdp-full", 2, {"strategy": "fsdp full"}),
@@ -187,6 +191,8 @@ ON_THE_CPU = {
     "peft-save_pretrained",
     "peft-save_fp8_state",
     "lightning-sanity-check",
+    "lightning-validation-after-a-save",
+    "transformers-evaluation-after-a-save-callback",
     "lightning-ddp-validation",
     "lightning-model-parallel-full",
     "fabric-full-remedy",

@@ -67,14 +67,16 @@ def with_trainer(
     strict=True,
     build_late=False,
     validate_every=0,
+    saves_first=False,
 ):
-    """Each epoch ends with a save, after its validation if it has one."""
+    """Each epoch ends with a save, after its validation or before it."""
     pl = importlib.import_module(package)
     saves = pl.callbacks.ModelCheckpoint(
         run.folder,
         "step-{step}",
         auto_insert_metric_name=False,
         save_on_train_epoch_end=True,
+        every_n_train_steps=SAVE_EVERY if saves_first else None,
         save_top_k=-1,
     )
     plugins = []

@@ -134,7 +134,7 @@ def with_trainer(
             learning_rate=LEARNING_RATE,
             save_strategy="no" if run.first_step else "steps",
             save_steps=SAVE_EVERY,
-            eval_strategy="steps" if evaluate is True else "no",
+            eval_strategy={True: "steps", "after saves": "epoch"}.get(evaluate, "no"),
             eval_on_start=evaluate == "on start",
             eval_steps=SAVE_EVERY,
             fsdp=bool(fsdp),
@@ -164,6 +164,7 @@ def with_trainer(
     if not (fsdp or adapter or switch or evaluate):
         callbacks.append(SavePretrained())
     data = [{"labels": batch(step, rank)} for step in range(LAST_STEP) for rank in ranks]
+    data = data[:SAVE_EVERY] if evaluate == "after saves" else data
     if callback and not run.control:
         if not evaluate:
             names = {"args": arguments, "data": data, "checkpoint": checkpoint and str(checkpoint)}

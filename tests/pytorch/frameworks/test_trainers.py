@@ -1,5 +1,6 @@
 """What the trainers' remedies are made of, and that a run which needs none hears nothing."""
 
+import contextlib
 import copy
 import subprocess
 import sys
@@ -76,9 +77,25 @@ def test_the_step_that_initialises_an_optimizer_is_no_resume_and_hides_none():
         train(model, optimizer, [3])
 
 
-def test_an_optimizer_that_is_rebuilt_within_a_run_is_no_resume():
+def test_an_optimizer_without_state_hides_none():
     model = new_job()
-    train(model, first := adam(model), range(3))
+    train(model, optimizer := adam(model), range(3))
+    saved, model = optimizer.state_dict(), new_job()
+    (optimizer := adam(model)).load_state_dict(saved)
+    model(batch(3, 0, DEVICE)).backward()
+    torch.optim.SGD(model.head.parameters()).step()
+    with pytest.warns(te.InexactResumeWarning, match="optimizer"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("warms_up_in_bf16", [False, True])
+def test_an_optimizer_that_is_rebuilt_within_a_run_is_no_resume(warms_up_in_bf16):
+    (model := new_job()).plain = warms_up_in_bf16
+    first = adam(model)
+    for step in range(3):
+        with te.autocast(enabled=False) if warms_up_in_bf16 else contextlib.nullcontext():
+            train(model, first, [step])
+    model.plain = False
     second = adam(model)
     second.load_state_dict(first.state_dict())
     train(model, second, [3, 4])
@@ -103,15 +120,17 @@ def test_state_that_is_loaded_apart_resumes_exactly(source, tmp_path):
     model = new_job()
     train(model, optimizer := adam(model), range(3))
     te.save_fp8_state(model, tmp_path / "folder")
-    torch.save({"model": model.state_dict(), "adam": optimizer.state_dict()}, tmp_path / "file")
+    saved = {"model": model.state_dict(), "adam": optimizer.state_dict(), "config": Path("config")}
+    torch.save(saved, tmp_path / "file")
     train(model, optimizer, [3, 4])
-    expected, model, saved = results_of(model), new_job(), torch.load(tmp_path / "file")
+    expected, model = results_of(model), new_job()
+    saved = torch.load(tmp_path / "file", weights_only=False)
     copy_weights(model, saved["model"])
     optimizer = adam(model)
     optimizer.load_state_dict(saved["adam"])
     # The wrapper's name is in no checkpoint.
     wrapped = torch.nn.ModuleDict({"_orig_mod": model})
-    te.load_fp8_state(wrapped, tmp_path / source, "model" if source == "file" else None)
+    te.load_fp8_state(wrapped, tmp_path / source, *(["model", False] if source == "file" else []))
     train(model, optimizer, [3, 4])
     for kind in ("weights", "scales"):
         torch.testing.assert_close(results_of(model)[kind], expected[kind], rtol=0, atol=0)

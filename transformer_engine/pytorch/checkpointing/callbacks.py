@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from .evaluation import apply_on_one_rank
 from .layout import EXTRA_STATE
 from .trainers import FILE, keep_states, layers_in, load_fp8_state, save_fp8_state
 
@@ -38,6 +39,14 @@ class _Callback:
         if self.hook is not None:
             self.hook.remove()
         self.hook = None
+
+    def start_training(self, *_: object, **__: object) -> None:
+        self.remove_hook()
+        apply_on_one_rank(True)
+
+    def stop_training(self, *_: object, **__: object) -> None:
+        self.remove_hook()
+        apply_on_one_rank(False)
 
     def undo_passes(self, *_: object, **__: object) -> None:
         if self.put_back is not None:
@@ -82,7 +91,8 @@ class _Lightning(_Callback):
             self.put_back = keep_states(pl_module)
 
     on_sanity_check_end = _Callback.undo_passes
-    on_fit_start = on_exception = teardown = _Callback.remove_hook  # type: ignore[assignment]
+    on_fit_start = _Callback.start_training
+    on_exception = teardown = _Callback.stop_training
 
 
 def lightning_callback(package: str) -> object:
@@ -109,7 +119,7 @@ class _Transformers(_Callback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, *_: object, model: Module, **__: object
     ) -> None:
-        self.remove_hook()
+        self.start_training()
         early, self.early = self.early, {}
         if not state.global_step:
             return
@@ -125,6 +135,7 @@ class _Transformers(_Callback):
             self.put_back = keep_states(model)
 
     on_epoch_begin = _Callback.undo_passes
+    on_train_end = _Callback.stop_training
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, *_: object, model: Module, **__: object

@@ -106,7 +106,10 @@ def _extended(planner: object, ours: type[Planner]) -> Iterator[Planner]:
 
 @functools.cache
 def _subclass(ours: type, own: type) -> type:
-    members = {}
+    def reduce(self: object) -> tuple[object, ...]:
+        return _new_planner, (ours, own), vars(self)
+
+    members: dict[str, object] = {"__reduce__": reduce}
     if ours is TESavePlanner:
         # DCP passes the arguments that this method's signature has.
         @functools.wraps(own.set_up_planner)  # type: ignore[attr-defined]
@@ -116,6 +119,10 @@ def _subclass(ours: type, own: type) -> type:
 
         members["set_up_planner"] = set_up_planner
     return type(own.__name__, (ours, own), members)
+
+
+def _new_planner(ours: type, own: type) -> Any:
+    return object.__new__(own if issubclass(own, ours) else _subclass(ours, own))  # type: ignore[arg-type]
 
 
 def _writes_safetensors(arguments: Arguments) -> bool:
@@ -151,11 +158,10 @@ def _save_in_process(original: Original, arguments: Arguments) -> object:
     state_dict, planner, job = arguments["staged_state_dict"], arguments.get("planner"), Job()
     if getattr(planner, "flatten_state_dict", True):
         state_dict = _with_own_keys(state_dict, _writes_safetensors(arguments))
-    if planner is None or type(planner) in (DefaultSavePlanner, TESavePlanner):
-        if any(map(job.peers, flatten_state_dict(state_dict)[0].values())):
-            settings = vars(planner or DefaultSavePlanner())
-            planner = TESavePlanner()
-            vars(planner).update(settings, job=job)
+    if isinstance(own := planner or DefaultSavePlanner(), DefaultSavePlanner):
+        if job.possible_shards(flatten_state_dict(state_dict)[0]):
+            planner = _new_planner(TESavePlanner, type(own))
+            planner.__dict__.update(vars(own), job=job)
     return original(**arguments | {"staged_state_dict": state_dict, "planner": planner})
 
 

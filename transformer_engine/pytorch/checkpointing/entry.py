@@ -343,7 +343,7 @@ def _may_hold_tensors(items: list[object]) -> bool:
     return len(items) < 1000 or not isinstance(items[0], (int, float, str))
 
 
-def for_dcp(value: object, live: dict[int, Link]) -> object | None:
+def for_dcp(value: object, live: dict[int, Link], has_shards: bool) -> object | None:
     """An entry as DCP is to save it, up to date and without a link. None for any other value."""
     entry, link = entry_in(value), link_of(value)
     if entry is None:
@@ -357,7 +357,7 @@ def for_dcp(value: object, live: dict[int, Link]) -> object | None:
             link.warn_if_behind()
     if isinstance(content, dict):
         content = DictEntry(content)
-    content.te_suffix = entry.te_suffix  # type: ignore[union-attr]
+    content.te_suffix = entry.te_suffix if has_shards else ""  # type: ignore[union-attr]
     return (FORMAT_VERSION, content) if isinstance(content, dict) else content
 
 

@@ -3,6 +3,9 @@
 Its amaxes would wait for the next update, and be different on each rank, which a save on rank 0
 cannot hold. So row 0 of the history is put back when the outermost autocast ends. An evaluation is
 a pass in ``eval()`` mode without gradients.
+
+Our callbacks ask for the same on one rank, as a trainer that resumes skips an evaluation that came
+just after its save.
 """
 
 from __future__ import annotations
@@ -23,16 +26,25 @@ if TYPE_CHECKING:
 class _Evaluation:
     # Whether the outermost autocast was entered without gradients.
     is_open = False
+    applies_on_one_rank = False
 
     def __init__(self) -> None:
         # Those whose status holds their amaxes from before an evaluation.
         self.modules: weakref.WeakSet[Layer] = weakref.WeakSet()
 
 
-def before_autocast() -> None:
+def apply_on_one_rank(applies: bool) -> None:
+    """Called when a trainer starts or stops training."""
+    shared(_Evaluation).applies_on_one_rank = applies
+
+
+def before_autocast(enabled: bool) -> None:
     """Called when any autocast is entered."""
     if manager.quantization_state.autocast_depth == 0:
-        shared(_Evaluation).is_open = not torch.is_grad_enabled() and ranks_in_job() > 1
+        evaluation, with_gradients = shared(_Evaluation), torch.is_grad_enabled()
+        applies = evaluation.applies_on_one_rank or ranks_in_job() > 1
+        evaluation.is_open = applies and not with_gradients
+        counts.trains_in_autocast = enabled and with_gradients
 
 
 def note_pass(own: LayerState) -> None:

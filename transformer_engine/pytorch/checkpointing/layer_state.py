@@ -24,7 +24,7 @@ from ...common.recipe import Recipe
 from ..quantization import FP8GlobalStateManager as manager
 from ..quantization import RecipeState
 from . import catch_up, evaluation, fp8_weights
-from .activity import Moment, counts, moment
+from .activity import Moment, counts, is_update_due, moment
 from .buffers import Meta, buffers_in, copy_into, copy_to_gpu, copy_to_host, reset, synchronize
 from .catch_up import BACKLOG, POSITIONS, Backlog, Clock
 from .formats import decode
@@ -202,12 +202,14 @@ class LayerState(abc.ABC):
         else:
             state = self._with_buffers(status.waiting)
             state.tensors, state.missed_updates = copy_to_host(state.tensors), None
+            state.same_on = state.same_on if state.world_size == ranks_in_job() else None
         if status.backlog and not status.backlog.has_registered and not status.frozen:
             status.backlog.record_in(state)
         if status.amaxes_before_evaluation is not None and "amax_history_fwd" in state.tensors:
             state.tensors["amax_history_fwd"][0] = status.amaxes_before_evaluation
-        if buffers:
-            state.may_differ |= state.has_waiting_amaxes(self.gathered_weight_slots())
+        if buffers and state.has_waiting_amaxes(self.gathered_weight_slots()):
+            state.may_differ, state.same_on = True, None
+        state.update_is_due = (is_update_due() and state.missed_updates is not None) or None
         state.world_size, state.per_rank = ranks_in_job(), False
         state.rank = this_rank() if state.may_differ else None
         state.trains, state.frozen = status.trains or status.may_train, status.frozen
@@ -228,7 +230,9 @@ class LayerState(abc.ABC):
         settings.update(amax_history_len=history_length(tensors), name=self._recipe_name())
         missed = (0, 0) if POSITIONS in meta and not self.status.frozen else None
         differs = not recipe.reduce_amax or (group is not None and group.size() < _holders())
-        return FP8State(self.kind, settings, missed, ranks_in_job(), differs, False, tensors)
+        state = FP8State(self.kind, settings, missed, ranks_in_job(), differs, False, tensors)
+        state.same_on = _range_of(group) if group and differs and recipe.reduce_amax else None
+        return state
 
     def _recipe_name(self) -> str:
         """The name of the user's recipe. Attention keeps one of its own making beside it."""
@@ -258,8 +262,13 @@ class LayerState(abc.ABC):
         changes the values, and not whether this layer trains or takes part in updates.
         """
         with self._naming_the_layer():
-            state = decode(value)
-            self.apply(None if state is None else self._checked(state), is_sync)
+            if (state := decode(value)) is not None:
+                state = self._checked(state)
+                # Inside an autocast, this run is still to make that update.
+                if state.update_is_due and state.missed_updates and not is_sync:
+                    forward, backward = state.missed_updates
+                    state.missed_updates = forward + (not is_update_due()), backward
+            self.apply(state, is_sync)
 
     @contextlib.contextmanager
     def _naming_the_layer(self) -> Iterator[None]:
@@ -293,6 +302,9 @@ class LayerState(abc.ABC):
         synchronize(buffers)
         is_running = bool(buffers) and self.is_running()
         applies = state is not None and is_running and self._recipe_name() == state.recipe["name"]
+        if state is not None and any(state.missed_updates or ()) and state.update_is_due:
+            # Its amaxes have yet to be reduced, which the next pass does.
+            applies &= ranks_in_job() == 1
         fits = applies and state is not None and self._fits_live_recipe(state, moment())
         with outside_inference_mode():
             if state is None:
@@ -621,6 +633,13 @@ def _holders() -> int:
     if megatron is None or not megatron.model_parallel_is_initialized():
         return ranks_in_job()
     return ranks_in_job() // megatron.get_pipeline_model_parallel_world_size()
+
+
+def _range_of(group: torch.distributed.ProcessGroup) -> tuple[int, int, int] | None:
+    """The groups of a device mesh are ranges, which a header has room for."""
+    ranks = torch.distributed.get_process_group_ranks(group)
+    bounds = ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] if len(ranks) > 1 else 1
+    return bounds if ranks == [*range(*bounds)] else None
 
 
 def _build_recipe_states(

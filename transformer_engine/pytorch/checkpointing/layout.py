@@ -16,7 +16,7 @@ import dataclasses
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 
@@ -25,6 +25,8 @@ from .state import ExtraStateError, FP8State, merge
 EXTRA_STATE = "_extra_state"
 # Version 1's key in `Metadata.planner_data`, and the prefix of the keys of its later groups.
 GROUPS_KEY = "te_rank_state"
+# In `Metadata.planner_data`: the ranks that saved, if only some did and their weights differed.
+SAVERS_KEY = "te_saving_ranks"
 
 _RANKS = re.compile(r"rank(\d+(?:\+\d+)*)of(\d+)")
 _TENSOR_PARALLEL = re.compile(r"tp\d+of\d+")
@@ -52,6 +54,7 @@ class Layout:
     # For each key that is split: the suffixes of its shards.
     shards: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     version: int = 2
+    savers: Collection[int] | None = None
 
     @classmethod
     def read(cls, keys: Iterable[str], planner_data: object = None) -> Layout:
@@ -68,7 +71,8 @@ class Layout:
                 shards[key].append(f"@{suffix}")
             elif key.endswith(EXTRA_STATE):
                 raise ExtraStateError(f"The key {stored!r} {_NEWER}")
-        if isinstance(planner_data, Mapping) and (old := planner_data.get(GROUPS_KEY)):
+        notes = planner_data if isinstance(planner_data, Mapping) else {}
+        if old := notes.get(GROUPS_KEY):
             if old["version"] > 1:
                 raise ExtraStateError(f"This checkpoint {_NEWER}")
             world_size = old["world_size"]
@@ -77,17 +81,22 @@ class Layout:
                     stored = f"{GROUPS_KEY}.{key}.{number}" if number else key
                     copies[key].update(dict.fromkeys(ranks, stored))
             return cls(world_size, dict(copies), version=1)
-        return cls(world_size, dict(copies), dict(shards))
+        return cls(world_size, dict(copies), dict(shards), savers=notes.get(SAVERS_KEY))
 
     @functools.cached_property
     def has_every_rank(self) -> bool:
         """Whether each rank of the job has keys of its own."""
         return self.version == 1 or len(set().union(*self.copies.values())) == self.world_size
 
+    def ranks_that_saved(self) -> int | None:
+        """Their number, if any has a key of its own."""
+        return self.world_size if self.savers is None else len(self.savers)
+
     def sources(self, key: str, rank: int, world_size: int) -> list[str]:
         """The key of a rank's own value, or of every rank's if the job has other ranks."""
         copies = self.copies.get(key, {})
-        if not copies or self.world_size == world_size:
+        has_saved = self.world_size == world_size and (self.savers is None or rank in self.savers)
+        if not copies or has_saved:
             return [copies.get(rank, key)]
         return list(dict.fromkeys([*copies.values(), key]))
 

@@ -96,7 +96,7 @@ class TELoadPlanner(DefaultLoadPlanner):
             elif sources:
                 reading.weights.add(key)
                 if len(sources) > 1:
-                    sizes = reading.layout.world_size, ranks_in_job()
+                    sizes = reading.layout.ranks_that_saved(), ranks_in_job()
                     warn_once(OTHER_RANKS, key, *sizes, at=reading.identity)
                 if sources[-1] != key:
                     renamed[key], masked[key] = sources[-1], stored[sources[-1]]

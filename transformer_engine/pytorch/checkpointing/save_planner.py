@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -17,15 +18,15 @@ from torch.distributed.tensor import DTensor
 from ..tensor.grouped_tensor import GroupedTensor
 from .entry import edited, for_dcp, groups_in, live_links, suffix_of
 from .formats import decode, is_tensor_form, to_tensor
-from .fp8_weights import address, is_quantized, local
+from .fp8_weights import is_quantized, local
 from .layer_state import living_layers
-from .layout import EXTRA_STATE, rank_suffix
+from .layout import EXTRA_STATE, SAVERS_KEY, rank_suffix
 from .state import ExtraStateError, FP8State, ranks_in_job, this_rank
 from .tensor_parallel import Shards
 from .warnings import SAFETENSORS, warn_once
 
-# Every rank sends so many values of each tensor that may be a shard to the coordinator.
-_SAMPLE_SIZE = 16
+# The ranks compare a checksum of about so many values of each tensor that may be a shard.
+_SAMPLE_SIZE = 2**14
 # The key of a rank's `_Samples` in the `planner_data` of its plan.
 _SAMPLES = "te_samples"
 _SAFETENSORS_PLAN = {"fqn_to_index_mapping", "shard_index"}
@@ -33,12 +34,15 @@ _SAFETENSORS_PLAN = {"fqn_to_index_mapping", "shard_index"}
 
 def before_staging(state_dict: Any) -> Any:
     """A state dict in which each entry is that of the weights beside it, and tied to nothing."""
-    live = live_links(groups_in(state_dict))
+    groups = list(groups_in(state_dict))
+    live, values = live_links(groups), [value for group in groups for value in group]
+    # Copies of the weights may have been gathered, and are left to the coordinator to compare.
+    has_shards = any(map(suffix_of, values)) and Shards().are_in(values)
 
     def change(value: object) -> dict[str, object] | None:
         if isinstance(value, torch.Tensor) and isinstance(local(value), GroupedTensor):
             return {"": _ungrouped(value)}
-        return None if (content := for_dcp(value, live)) is None else {"": content}
+        return None if (content := for_dcp(value, live, has_shards)) is None else {"": content}
 
     return edited(state_dict, change)
 
@@ -62,7 +66,7 @@ def own_keys(flat: Mapping[str, object], writes_safetensors: bool) -> dict[int, 
     states = {key: _state_in(flat[key]) for key in suffixes}
     differing = [key for key, state in states.items() if state and state.is_this_ranks()]
     shards = Shards()
-    if any(suffixes.values()) or (shards.split and shards.split & {*map(address, flat.values())}):
+    if any(suffixes.values()) or shards.are_in(flat.values()):
         suffixes = {key: shards.suffix(value) for key, value in flat.items()} | suffixes
     if writes_safetensors:
         if differing := differing or [key for key, suffix in suffixes.items() if suffix]:
@@ -105,34 +109,50 @@ class _Samples:
 
     rank: int
     world_size: int
-    # For each key: some of its values, and the ranks that hold the whole tensor between them.
-    tensors: dict[str, tuple[bytes, tuple[int, ...]]]
+    # For each key: a checksum, and the ranks that hold the whole tensor between them.
+    tensors: dict[str, tuple[int, tuple[int, ...]]]
+    # For the keys that have the shape of a tensor-parallel shard.
+    suffixes: dict[str, str]
 
 
-@dataclasses.dataclass
 class Job:
     """What a planner needs to know, as the processes of an `async_save` have a job of their own."""
 
-    rank: int = dataclasses.field(default_factory=this_rank)
-    world_size: int = dataclasses.field(default_factory=ranks_in_job)
-    # Of the weights of our layers, and so of their moments.
-    shapes: set[torch.Size] = dataclasses.field(
-        default_factory=lambda: {p.shape for m in living_layers() for p in m.parameters(False)}
-    )
+    def __init__(self) -> None:
+        self.rank, self.world_size = this_rank(), ranks_in_job()
+        layers = living_layers() if self.world_size > 1 else ()
+        # Of the weights of our layers that may differ between ranks, and so of their moments.
+        self.shapes = {p.shape for m in layers for p in m.parameters(False) if self._peers(p)}
+        self.suffixes = Shards().by_shape() if self.shapes else {}
 
-    def peers(self, value: object) -> tuple[int, ...] | None:
-        """For a tensor that may be a shard which DCP takes for a copy: who holds its parts."""
-        if self.world_size == 1 or not isinstance(value, torch.Tensor):
-            return None
+    def possible_shards(self, flat: Mapping[str, object]) -> dict[str, tuple[int, ...]]:
+        """The tensors that DCP takes for copies and that may differ, with who holds their parts.
+
+        Those are the ones in the shape of our weights, and the state of optimizers.
+        """
+        if self.world_size == 1:
+            return {}
+        tensors = {k: v for k, v in flat.items() if isinstance(v, torch.Tensor)}
+        # A state dict may outlive its model.
+        layers = {key.rpartition(".")[0] for key, v in flat.items() if suffix_of(v) is not None}
+        weights = [v for key, v in tensors.items() if key.rpartition(".")[0] in layers]
+        if not (shapes := self.shapes | {v.shape for v in weights if self._peers(v)}):
+            return {}
+        parts = (key.partition("param_groups") for key in flat)
+        optimizers = tuple({f"{prefix}state." for prefix, found, _ in parts if found})
+        keys = [k for k, v in tensors.items() if v.shape in shapes or k.startswith(optimizers)]
+        return {key: peers for key in keys if (peers := self._peers(tensors[key]))}
+
+    def _peers(self, value: torch.Tensor) -> tuple[int, ...] | None:
         if not isinstance(value, DTensor):
             # Any other subclass tells DCP of its shards in its own way.
             is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) or is_quantized(value)
-            is_like_ours = is_plain and value.shape in self.shapes and suffix_of(value) is None
-            return (self.rank,) if is_like_ours and not value.is_meta else None
+            has_values = value.layout == torch.strided and not value.is_meta
+            return (self.rank,) if is_plain and has_values and suffix_of(value) is None else None
         mesh, placements = value.device_mesh, value.placements
         # Replicas of FP8 weights differ if they were cast with different scales.
         has_replicas = is_quantized(value) and any(p.is_replicate() for p in placements)
-        if value.shape not in self.shapes or (mesh.size() == self.world_size and not has_replicas):
+        if mesh.size() == self.world_size and not has_replicas:
             return None
         if (coordinate := mesh.get_coordinate()) is None:
             return None
@@ -156,7 +176,7 @@ class TESavePlanner(DefaultSavePlanner):
     1. `set_up_planner`, which gives this rank's FP8 state and declared shards keys of their own;
     2. `create_local_plan`, which adds samples of the tensors that may be undeclared shards;
     3. `create_global_plan` on the coordinator, which gives keys to those that differ;
-    4. `finish_plan`, and `lookup_object` for each value to write.
+    4. `finish_plan`, which finds the values of those keys.
     """
 
     writes_safetensors = False
@@ -189,56 +209,65 @@ class TESavePlanner(DefaultSavePlanner):
         self.state_dict, self.mappings = flat, paths
 
     def create_local_plan(self) -> SavePlan:
-        plan, job = super().create_local_plan(), self.job or Job()
-        peers = {
-            key: ranks for key, value in self.state_dict.items() if (ranks := job.peers(value))
-        }
-        if not peers or self.writes_safetensors or not self.flatten_state_dict:
+        plan, job, flat = super().create_local_plan(), self.job or Job(), self.state_dict
+        if not (peers := job.possible_shards(flat)):
             return plan
-        samples = {key: (_sample(self.state_dict[key]), ranks) for key, ranks in peers.items()}
         # A cached plan would hide that the ranks have come to differ.
         plan = plan if plan.usable else self.plan
-        if not isinstance(plan.planner_data, dict):
+        if not isinstance(paths := plan.planner_data or {}, dict):
             return plan
-        own = {_SAMPLES: _Samples(job.rank, job.world_size, samples)}
-        return dataclasses.replace(plan, planner_data=plan.planner_data | own)
+        samples = {key: (_checksum(flat[key]), ranks) for key, ranks in peers.items()}
+        suffixes = {key: job.suffixes.get(flat[key].shape, "") for key in peers if "@" not in key}
+        own = {_SAMPLES: _Samples(job.rank, job.world_size, samples, suffixes)}
+        return dataclasses.replace(plan, planner_data=paths | own)
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        return super().create_global_plan(_with_one_usual_copy(_with_shards_apart(all_plans)))
+        plans, samples = _without_samples(all_plans)
+        for position, suffixes in _suffixes_of_shards(samples).items():
+            if self.writes_safetensors:
+                warn_once(SAFETENSORS, next(iter(suffixes)))
+                break
+            plans[position] = _with_suffixes(plans[position], suffixes)
+            if len(plans) < samples[position].world_size:
+                plans[position].planner_data[SAVERS_KEY] = [own.rank for own in samples.values()]
+        return super().create_global_plan(_with_one_usual_copy(plans))
 
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
         plan = super().finish_plan(new_plan)
+        keys = [item.index.fqn for item in plan.items if "@" in item.index.fqn]
+        flat = self.state_dict
+        if given := {key: flat[key.rpartition("@")[0]] for key in keys if key not in flat}:
+            self.state_dict = flat | given
         # Without our wraps, only this shows the safetensors writer, whose ranks may share a file.
         if isinstance(plan.storage_data, dict) and plan.storage_data.keys() <= _SAFETENSORS_PLAN:
-            if own := [item.index.fqn for item in plan.items if "@rank" in item.index.fqn]:
+            if own := [key for key in keys if "@rank" in key]:
                 warn_once(SAFETENSORS, own[0].rpartition("@")[0])
                 items = [item for item in plan.items if "@rank" not in item.index.fqn]
                 return dataclasses.replace(plan, items=items)
         return plan
 
-    def lookup_object(self, index: MetadataIndex) -> Any:
-        if index.fqn not in self.state_dict and "@rank" in index.fqn:
-            index = MetadataIndex(index.fqn.rpartition("@")[0], index.offset, index.index)
-        return super().lookup_object(index)
-
 
 @torch.no_grad()
-def _sample(tensor: torch.Tensor) -> bytes:
+def _checksum(tensor: torch.Tensor) -> int:
     values = local(tensor)
     values = (values.float() if is_quantized(values) else values).flatten()
-    return values[:: len(values) // _SAMPLE_SIZE | 1].double().numpy(force=True).tobytes()
+    sample = values[:: len(values) // _SAMPLE_SIZE | 1].clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(sample.view(torch.uint8).numpy(force=True).data)
 
 
-def _with_shards_apart(plans: list[SavePlan]) -> list[SavePlan]:
-    """Ranks whose tensors are not the first rank's write them under the keys of their groups."""
+def _without_samples(plans: list[SavePlan]) -> tuple[list[SavePlan], dict[int, _Samples]]:
     plans, samples = list(plans), {}
     for position, plan in enumerate(plans):
         if isinstance(plan.planner_data, dict) and _SAMPLES in plan.planner_data:
             paths = dict(plan.planner_data)
             samples[position] = paths.pop(_SAMPLES)
             plans[position] = dataclasses.replace(plan, planner_data=paths)
-    by_rank = {own.rank: own.tensors for own in samples.values()}
+    return plans, samples
 
+
+def _suffixes_of_shards(samples: dict[int, _Samples]) -> dict[int, dict[str, str]]:
+    """By the position of a plan: the suffixes of those of its tensors that are no copies."""
+    by_rank = {own.rank: own.tensors for own in samples.values()}
     groups: dict[str, dict[object, list[int]]] = defaultdict(lambda: defaultdict(list))
     wholes: dict[object, int] = {}
     for position, own in samples.items():
@@ -247,22 +276,32 @@ def _with_shards_apart(plans: list[SavePlan]) -> list[SavePlan]:
                 parts = [by_rank.get(peer, {}).get(key, (None,))[0] for peer in peers]
                 wholes[key, peers] = hash(tuple(parts))
             groups[key][wholes[key, peers]].append(position)
-    renamed: dict[int, dict[str, str]] = defaultdict(dict)
+
+    suffixes: dict[int, dict[str, str]] = defaultdict(dict)
     for key, by_values in groups.items():
-        for group in list(by_values.values())[1:]:
-            ranks = [samples[position].rank for position in group]
-            suffix = rank_suffix(ranks, samples[group[0]].world_size)
+        if len(by_values) == 1:
+            continue
+        first, *others = by_values.values()
+        kinds = {(v, samples[n].suffixes.get(key)) for v, group in by_values.items() for n in group}
+        # If each tensor-parallel rank has one value, its key fits any number of other ranks.
+        if len({suffix for _, suffix in kinds if suffix}) == len(kinds):
+            for position in itertools.chain(first, *others):
+                suffixes[position][key] = samples[position].suffixes[key]
+            continue
+        for group in others:
+            suffix = rank_suffix([samples[n].rank for n in group], samples[group[0]].world_size)
             for position in group:
-                renamed[position][key] = suffix
-    for position, suffixes in renamed.items():
-        plan = plans[position]
-        for key, suffix in suffixes.items():
-            *parents, last = plan.planner_data.pop(key, (key,))
-            path = (*parents, last + suffix) if isinstance(last, str) else (key + suffix,)
-            plan.planner_data[key + suffix] = path
-        items = [_renamed(item, suffixes.get(item.index.fqn, "")) for item in plan.items]
-        plans[position] = dataclasses.replace(plan, items=items)
-    return plans
+                suffixes[position][key] = suffix
+    return suffixes
+
+
+def _with_suffixes(plan: SavePlan, suffixes: dict[str, str]) -> SavePlan:
+    for key, suffix in suffixes.items():
+        *parents, last = plan.planner_data.pop(key, (key,))
+        path = (*parents, last + suffix) if isinstance(last, str) else (key + suffix,)
+        plan.planner_data[key + suffix] = path
+    items = [_renamed(item, suffixes.get(item.index.fqn, "")) for item in plan.items]
+    return dataclasses.replace(plan, items=items)
 
 
 def _renamed(item: WriteItem, suffix: str) -> WriteItem:

@@ -40,6 +40,8 @@ _REQUIRED_FIELDS = {
 }
 _OPTIONAL_FIELDS = {
     "rank": (int, _NONE),
+    "same_on": (tuple, list, _NONE),
+    "update_is_due": (bool, _NONE),
     "trains": (bool, _NONE),
     "frozen": (str, _NONE),
     "discarded": (bool, _NONE),
@@ -90,6 +92,10 @@ class FP8State:
     tensors: Tensors
     # The rank that saved it, if the ranks may differ.
     rank: int | None = None
+    # The arguments of a range of ranks that had the same values all the same: its amax group.
+    same_on: tuple[int, ...] | None = None
+    # Whether it was taken inside an autocast, whose end was to update it.
+    update_is_due: bool | None = None
     # Whether the module had run in FP8 with gradients.
     trains: bool | None = None
     # "always" or "until_trained" for a copy of a model, whose scales no update reaches.
@@ -134,6 +140,8 @@ class FP8State:
     def may_be_another_ranks(self) -> bool:
         """Whether the ranks may have differed, and nothing vouches for this copy."""
         if not self.may_differ or self.world_size == 1:
+            return False
+        if self.world_size == ranks_in_job() and this_rank() in range(*self.same_on or (0,)):
             return False
         return not self.per_rank and not self.is_this_ranks()
 
@@ -265,6 +273,10 @@ def validate(saved: Values) -> FP8State:
         missed = state.missed_updates = tuple(state.missed_updates)
         if len(missed) != 2 or not all(isinstance(n, int) and n >= 0 for n in missed):
             raise damaged("missed_updates is not two counts")
+    if state.same_on is not None:
+        ranks = state.same_on = tuple(state.same_on)
+        if len(ranks) != 3 or not all(isinstance(n, int) for n in ranks) or not ranks[2]:
+            raise damaged("same_on is not a range of ranks")
     if state.weight_scale_inv is not None:
         state.weight_scale_inv = tuple(state.weight_scale_inv)
         if not all(isinstance(n, float) and n > 0 for n in state.weight_scale_inv):

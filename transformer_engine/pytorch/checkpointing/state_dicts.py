@@ -152,22 +152,22 @@ def state_first(
     known, taken = len(missing_keys), {}
 
     def load_state(*_: object) -> None:
+        if any("@" in name for name in state_dict):
+            _choose_own_values(module, state_dict, prefix)
         has_weights = any(prefix + name in state_dict for name in module._parameters)
         call.load.has_weights |= has_weights
         call.has_weights = has_weights if module._parameters else call.has_weights
         own.status.name = prefix[:-1]
-        # Otherwise PyTorch would load the state again, and report the keys of ranks.
-        for name in [name for name in state_dict if name.startswith(key)]:
-            if name == key or name.startswith(f"{key}@rank"):
-                taken[name] = state_dict.pop(name)
+        # Otherwise PyTorch would load the state again.
+        if key in state_dict:
+            taken[key] = state_dict.pop(key)
         if key in taken and not _is_absent(taken[key]):
-            value = taken[key] if len(taken) == 1 else _own_copy(taken, key)
             if has_own_extra_state(module):
                 # A subclass expects PyTorch's call, after its weights.
-                state_dict[key] = value
+                state_dict[key] = taken[key]
                 at_end.callback(setattr, own.status, "has_state_without_weights", not has_weights)
             if key not in state_dict or own.has_fp8_weights():
-                module.set_extra_state(value)
+                module.set_extra_state(taken[key])
                 if has_weights:
                     at_end.enter_context(own.casting_weights())
         elif call.has_weights:
@@ -187,13 +187,19 @@ def state_first(
         del missing_keys[missing_keys.index(key, known)]
 
 
-def _own_copy(values: StateDict, key: str) -> object:
-    """This rank's state in a file that `dcp_to_torch_save` has made."""
-    layout = Layout.read(values)
-    sources = layout.sources(key, this_rank(), ranks_in_job())
-    if len(sources) == 1:
-        return values[sources[0]]
-    return merged_state([values[source] for source in sources], key, layout)
+def _choose_own_values(module: Layer, state_dict: StateDict, prefix: str) -> None:
+    """A file that `dcp_to_torch_save` has made has the keys of every rank."""
+    for key in (prefix + name for name in (*module._parameters, EXTRA_STATE)):
+        names = [name for name in state_dict if name.partition("@")[0] == key]
+        stored = key if key in names else key + (suffix_for(module) or "")
+        if stored in names:
+            values, layout = {name: state_dict.pop(name) for name in names}, Layout.read(names)
+            copies = [values[name] for name in layout.sources(stored, this_rank(), ranks_in_job())]
+            state_dict[key] = copies[-1]
+            if len(copies) > 1 and key.endswith(EXTRA_STATE):
+                state_dict[key] = merged_state(copies, key, layout)
+            elif len(copies) > 1:
+                warn_once(OTHER_RANKS, key, layout.world_size, ranks_in_job())
 
 
 def merged_state(
@@ -202,5 +208,5 @@ def merged_state(
     """One state from the copies of ranks that are not this job's."""
     state, differed = merge_copies([decode(value) for value in copies], layout)
     if differed:
-        warn_once(OTHER_RANKS, key, layout.world_size, ranks_in_job(), at=at)
+        warn_once(OTHER_RANKS, key, layout.ranks_that_saved(), ranks_in_job(), at=at)
     return to_tensor(state)

@@ -6,7 +6,7 @@ and keeps one. Megatron-Core describes its shards itself.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 import torch.distributed as dist
@@ -46,16 +46,25 @@ class Shards:
     def __init__(self) -> None:
         self.groups: dict[torch.Size, dist.ProcessGroup] = {}
         self.suffixes: set[str] = set()
-        # Addresses of weights.
+        # Addresses of weights. A bias alone may be the same on every rank.
         self.split: set[int] = set()
         self.whole: set[int] = set()
         for module in living_layers():
             weights = [p for p in module._parameters.values() if p is not None]
-            group, addresses = _group(module), filter(None, map(address, weights))
-            (self.whole if group is None else self.split).update(addresses)
-            if group is not None:
+            if (group := _group(module)) is None:
+                self.whole.update(filter(None, map(address, weights)))
+            else:
+                self.split.update(filter(None, (address(w) for w in weights if w.dim() > 1)))
                 self.groups.update({weight.shape: group for weight in weights})
                 self.suffixes.add(tensor_parallel_suffix(group.rank(), group.size()))
+
+    def by_shape(self) -> dict[torch.Size, str]:
+        """The suffix that a shard of each shape has."""
+        return {n: tensor_parallel_suffix(g.rank(), g.size()) for n, g in self.groups.items()}
+
+    def are_in(self, values: Iterable[object]) -> bool:
+        """Whether a split layer's own weight is there, and has not been described to DCP."""
+        return bool(self.split) and any(address(v) in self.split and self.suffix(v) for v in values)
 
     def suffix(self, value: object) -> str:
         """The suffix for a value in a state dict that holds a split layer."""
@@ -79,6 +88,14 @@ class Shards:
             if suffix in stored:
                 return suffix
         size = next(iter(stored)).rpartition("of")[2]
+        if known.endswith(f"of{size}"):
+            raise ExtraStateError(
+                f"Cannot load {key!r}: the checkpoint lacks the shard {known[1:]}, as its rank did"
+                " not save. Save on every rank of a tensor-parallel group."
+            )
+        # A norm's weight may only have had the shape of a split layer's bias.
+        if not known and not own and isinstance(value, torch.Tensor) and value.dim() == 1:
+            return min(stored)
         raise ExtraStateError(
             f"Cannot load {key!r}: it was saved in shards by a tensor-parallel group of {size}"
             " ranks, and this layer is in no such group. Build the model with that"

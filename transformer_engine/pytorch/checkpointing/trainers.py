@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 from ..quantization import FP8GlobalStateManager as manager
 from .activity import Moment, moment
 from .catch_up import has_place
+from .entry import first_parameter
 from .layer_state import LayerState, Load, layers
 from .layout import EXTRA_STATE
 from .state import this_rank
@@ -60,7 +61,10 @@ def save_fp8_state(model: torch.nn.Module, folder: str | os.PathLike[str]) -> No
 
 
 def load_fp8_state(
-    model: torch.nn.Module, path: str | os.PathLike[str], key: str | None = None
+    model: torch.nn.Module,
+    path: str | os.PathLike[str],
+    key: str | None = None,
+    weights_only: bool | None = None,
 ) -> None:
     """Load the FP8 state that a framework has left out. Call it on every rank, after its load.
 
@@ -77,12 +81,14 @@ def load_fp8_state(
         A folder of :func:`save_fp8_state`, or a ``torch.save`` file with a full state dict.
     key : str, optional
         The key of that state dict in the file, if it is not the whole file.
+    weights_only : bool, optional
+        As for ``torch.load``. Pass ``False`` for a trusted file that holds other objects too.
     """
     if (file := Path(path)).is_dir():
         # A larger job than the one that saved has ranks without a file.
         own_file = file / FILE.format(this_rank())
         file = own_file if own_file.exists() else file / FILE.format(0)
-    saved = torch.load(file, map_location="cpu", mmap=True)
+    saved = torch.load(file, map_location="cpu", mmap=True, weights_only=weights_only)
     _give_states(model, saved if key is None else saved[key])
 
 
@@ -154,16 +160,20 @@ def check_resume(optimizer: torch.optim.Optimizer) -> None:
         return
     _steps[optimizer] = steps + 1
     # There may be an optimizer for each parameter.
-    if _checked_at == [moment()]:
+    if _checked_at == [moment()] or not (taken := _steps_in_state(optimizer)):
         return
     _checked_at[:] = [moment()]
     new = [module._fp8_state() for module in list(layers) if module not in _checked]
+    if taken <= steps:
+        # A layer that has trained here from the start has no state to miss, should FP8 begin later.
+        trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        _checked.update(own.module for own in new if id(first_parameter(own.module)) in trained)
     new = [own for own in new if any(map(has_place, own.metas()))]
     _checked.update(own.module for own in new)
     for own in new:
         status = own.status
         if status.is_left_out or not (status.loads or status.clock or status.name):
-            if _steps_in_state(optimizer) > steps:
+            if taken > steps:
                 warn_once(OPTIMIZER_ALONE, own.title())
             return
 
