@@ -80,7 +80,7 @@ def main(arguments: list[str] | None = None) -> int:
         if options.pop("command") == "convert":
             text = "\n".join(map(escape, convert(Options(**options))))
         else:
-            report = inspect(open_checkpoint(path))
+            report = inspect(open_checkpoint(path), path)
             status = int(any(module.error for module in report.modules))
             if options["json"]:
                 text = json.dumps(dataclasses.asdict(report), indent=2, allow_nan=False)

@@ -33,8 +33,10 @@ class Checkpoint:
     # The number of ranks that have left a file.
     ranks: int = 1
     from_megatron: bool = False
-    # The names of the models, if a folder holds several. They are the content's keys.
-    models: Sequence[str] = ()
+    # The models, if a folder holds several. Their names are the content's keys.
+    models: Mapping[str, Checkpoint] = dataclasses.field(default_factory=dict)
+    # The metadata of safetensors files: each key, and the values that the files give it.
+    metadata: Mapping[str, set[str]] = dataclasses.field(default_factory=dict)
     # Sentences on what the files may lack, where they cannot tell.
     doubts: list[str] = dataclasses.field(default_factory=list)
 
@@ -161,7 +163,8 @@ def nested(values: Iterable[tuple[Keys, object]]) -> dict[object, object]:
         if not isinstance(value, dict):
             return value
         if numbers := [key for key in value if isinstance(key, int)]:
-            return [with_lists(value.get(number)) for number in range(max(numbers) + 1)]
+            # A gap is an empty dict, for which DCP saves nothing.
+            return [with_lists(value.get(number, {})) for number in range(max(numbers) + 1)]
         return {key: with_lists(item) for key, item in value.items()}
 
     return {key: with_lists(value) for key, value in root.items()}

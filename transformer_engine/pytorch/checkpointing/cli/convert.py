@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import os
 import pickle
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -18,25 +18,31 @@ from ..unpickling import Record
 from .checkpoint import (
     Checkpoint,
     CommandError,
+    Keys,
     LazyObject,
     edited,
     examples,
+    is_extra_state,
     leaves,
     name_of,
     part_under,
 )
+from .consolidating import merge_lightning_file, restore_keys
 from .dcp_folders import write_dcp
 from .fp8_tensors import Unsupported
+from .other_files import TORCH_SUFFIXES, carry_over
 from .readers import open_checkpoint
 from .rewriting import Rewriter
-from .safetensors_files import write_safetensors
+from .safetensors_files import can_hold, write_safetensors
 from .tensors import LazyTensor, as_lazy, is_tensor
 from .torch_files import Progress, write_torch_file
 
 STATES = ("present", "stock", "drop")
 FORMATS = ("torch", "safetensors", "pretrained", "dcp")
-_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+# PEFT and Diffusers look for their weights under these names, and Transformers under "model".
+_MODEL_NAMES = ("adapter_model", "diffusion_pytorch_model")
 _RECAST = " A load casts them again, which may round them."
+_STRING_KEYS = "Dicts with keys that may have been integers, which DCP saves as strings: {}."
 
 
 @dataclasses.dataclass
@@ -56,8 +62,15 @@ def convert(options: Options) -> list[str]:
     _check_destination(options.source, options.destination)
     checkpoint = open_checkpoint(options.source)
     kind = _format(options, checkpoint)
-    _select(checkpoint, options.only)
+    notes = _select(checkpoint, options.only)
     rewriter = Rewriter(checkpoint)
+    if kind == "pretrained":
+        _check_weights_at_top(checkpoint, options.only)
+    if kind == "torch" and checkpoint.kind == "DCP":
+        if names := restore_keys(checkpoint.content):
+            rewriter.notes[_STRING_KEYS] += names
+        if options.only is None:
+            notes += merge_lightning_file(checkpoint)
     keeps_state = options.state != "drop"
     if not keeps_state:
         rewriter.drop_state()
@@ -72,21 +85,26 @@ def convert(options: Options) -> list[str]:
         rewriter.rewrite_weights(keeps_state and kind == "torch", _RECAST if keeps_state else "")
 
     progress: Progress = (lambda sizes: range(len(sizes))) if options.quiet else _show_progress
+    metadata = _metadata(checkpoint, kind)
+    if lost := sorted(checkpoint.metadata.keys() - metadata.keys()):
+        notes.append(f"Left out of the source's safetensors metadata: {', '.join(lost)}.")
     with _staged(options.destination) as target:
         if kind == "torch":
             write_torch_file(checkpoint.content, str(target), progress)
         elif kind == "safetensors":
-            write_safetensors(_plain_tensors(rewriter), target, progress)
+            write_safetensors(_plain_tensors(rewriter), metadata, target, progress)
+        elif kind == "dcp":
+            # A trainer looks for the weights in the subfolder where it put them.
+            folder = target / checkpoint.path.relative_to(options.source)
+            folder.mkdir(parents=True)
+            write_dcp(checkpoint.content, folder, progress, keep_fp8=keeps_state)
         else:
             target.mkdir()
-            _copy_other_files(checkpoint, target, keeps_state)
-            if kind == "dcp":
-                write_dcp(checkpoint.content, target, progress, keep_fp8=keeps_state)
-            else:
-                name = checkpoint.files[0].name
-                name = name if name == "adapter_model.safetensors" else "model.safetensors"
-                write_safetensors(_plain_tensors(rewriter), target / name, progress)
-    notes = [*checkpoint.doubts, *rewriter.sentences(), *_advice(options, checkpoint, kind)]
+            name = next(filter(checkpoint.files[0].name.startswith, _MODEL_NAMES), "model")
+            file = target / f"{name}.safetensors"
+            write_safetensors(_plain_tensors(rewriter), metadata, file, progress)
+        notes += carry_over(options.source, checkpoint, target, kind, keeps_state)
+    notes = [*checkpoint.doubts, *rewriter.sentences(), *notes, *_advice(options, checkpoint, kind)]
     return [f"Wrote {options.destination}.", *notes]
 
 
@@ -95,14 +113,15 @@ def _check_destination(source: Path, destination: Path) -> None:
         raise CommandError(f"{destination} exists already: name a new destination.")
     if not destination.parent.is_dir():
         raise CommandError(f"{destination.parent} is no folder: create it first.")
-    if destination.resolve().is_relative_to(source.resolve()):
+    # Path.resolve raises an error for links that lead in a circle.
+    if destination.resolve().is_relative_to(os.path.realpath(source)):
         raise CommandError(f"{destination} is inside the source: name a place outside {source}.")
 
 
 def _format(options: Options, checkpoint: Checkpoint) -> str:
     if options.format:
         kind = options.format
-    elif options.destination.suffix in _TORCH_SUFFIXES:
+    elif options.destination.suffix in TORCH_SUFFIXES:
         kind = "torch"
     elif options.destination.suffix == ".safetensors":
         kind = "safetensors"
@@ -120,20 +139,68 @@ def _format(options: Options, checkpoint: Checkpoint) -> str:
     return kind
 
 
-def _select(checkpoint: Checkpoint, prefix: str | None) -> None:
+def _select(checkpoint: Checkpoint, prefix: str | None) -> list[str]:
+    """Keep what is under the prefix. Returns a sentence on the rest."""
     if prefix is None and not checkpoint.models:
-        return
+        return []
     names = _first_names(checkpoint.content)
     if prefix is None:
         raise CommandError(
             f"{checkpoint.path} holds several models: choose one with --only, from {names}."
         )
-    part = part_under(checkpoint.content, prefix.removesuffix("."))
+    part = part_under(checkpoint.content, prefix := prefix.removesuffix("."))
     if not isinstance(part, (dict, Record)) or is_tensor(part):
         raise CommandError(
             f"{checkpoint.path} has no dict under --only {prefix}: its keys start with {names}."
         )
+    for name, model in checkpoint.models.items():
+        if f"{prefix}.".startswith(f"{name}."):
+            checkpoint.files, checkpoint.metadata = model.files, model.metadata
+    rest = _names_outside(checkpoint.content, prefix)
     checkpoint.content = part
+    return [f"Left out by --only: {', '.join(rest)}."] if rest else []
+
+
+def _names_outside(content: object, prefix: str) -> list[str]:
+    """Each is cut after its first part that is not the prefix's."""
+    wanted, names = prefix.split("."), []
+    for keys, _ in leaves(content, lambda _, value: is_tensor(value)):
+        parts = name_of(keys).split(".")
+        if differing := [n for n, pair in enumerate(zip(parts, wanted)) if pair[0] != pair[1]]:
+            names.append(".".join(parts[: differing[0] + 1]))
+    return list(dict.fromkeys(names))
+
+
+def _check_weights_at_top(checkpoint: Checkpoint, prefix: str | None) -> None:
+    """from_pretrained would find none under their names, and initialise the model at random."""
+    dicts: dict[Keys, list[str]] = collections.defaultdict(list)
+    found = leaves(checkpoint.content, lambda key, value: is_extra_state(key) or is_tensor(value))
+    for keys, value in found:
+        if is_tensor(value):
+            dicts[keys[:-1]].append(name_of(keys[-1:]))
+
+    def likelihood(keys: Keys) -> tuple[bool, bool, int, bool]:
+        has_usual_name = name_of(keys[-1:]) in ("state_dict", "model", "module")
+        is_optimizers = "state" in keys[-2:-1]
+        return not is_optimizers, has_usual_name, len(dicts[keys]), bool(keys)
+
+    if not (keys := max(dicts, key=likelihood, default=())):
+        return
+    only = name_of((prefix.removesuffix("."), *keys) if prefix else keys)
+    advice = f"pass --only {only}"
+    first, *others = {name.partition(".")[0] for name in dicts[keys]}
+    if not others and first not in dicts[keys]:
+        advice += f", or --only {only}.{first} if a wrapper holds the model as {first}"
+    raise CommandError(
+        f"{checkpoint.path} has its weights in a nested dict, where from_pretrained would not find"
+        f" them: {advice}."
+    )
+
+
+def _metadata(checkpoint: Checkpoint, kind: str) -> dict[str, str]:
+    """What the source's safetensors files agree on, if the destination can hold it."""
+    pairs = checkpoint.metadata.items() if kind in ("safetensors", "pretrained") else ()
+    return {key: min(values) for key, values in pairs if len(values) == 1}
 
 
 def _first_names(content: object) -> str:
@@ -142,25 +209,12 @@ def _first_names(content: object) -> str:
 
 
 def _read_objects(checkpoint: Checkpoint) -> None:
-    """Also restore the numbers of an optimizer's parameters, which DCP has turned into strings.
-
-    An optimizer would take their moments for those of no parameter, and start anew.
-    """
     objects = {
         name_of(keys): value.read()
         for keys, value in leaves(checkpoint.content)
         if isinstance(value, LazyObject)
     }
     checkpoint.content = edited(checkpoint.content, objects)
-
-    def is_optimizer(_: object, value: object) -> bool:
-        return isinstance(value, dict) and value.keys() >= {"state", "param_groups"}
-
-    for _, value in leaves([checkpoint.content], is_optimizer):
-        if is_optimizer(None, value) and isinstance(value, dict):
-            groups = leaves(value["param_groups"])
-            numbers = {str(n): n for keys, n in groups if keys[1:2] == ("params",)}
-            value["state"] = {numbers.get(key, key): item for key, item in value["state"].items()}
 
 
 def _plain_tensors(rewriter: Rewriter) -> dict[str, LazyTensor]:
@@ -178,17 +232,14 @@ def _plain_tensors(rewriter: Rewriter) -> dict[str, LazyTensor]:
             tensors[key] = as_lazy(f"{key} in {path}", value)
         except Unsupported as error:
             raise CommandError(f"{key} in {path} {error}") from error
+        if not can_hold(dtype := tensors[key].dtype):
+            raise CommandError(
+                f"{key} in {path} is {dtype}, which safetensors cannot hold: name a destination"
+                " that ends in .pt, or leave it out with --only."
+            )
     if not tensors:
         raise CommandError(f"{path} has no tensors there, and safetensors holds nothing else.")
     return tensors
-
-
-def _copy_other_files(checkpoint: Checkpoint, target: Path, is_for_resuming: bool) -> None:
-    """A model's config and tokenizer, and a trainer's optimizer, stand beside its weights."""
-    for file in checkpoint.path.iterdir() if checkpoint.path.is_dir() else ():
-        is_left_out = not is_for_resuming and file.suffix in _TORCH_SUFFIXES
-        if file.is_file() and file not in checkpoint.files and not is_left_out:
-            shutil.copyfile(file, target / file.name)
 
 
 def _advice(options: Options, checkpoint: Checkpoint, kind: str) -> list[str]:
@@ -230,7 +281,7 @@ def _staged(destination: Path) -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory(prefix=".te-checkpoint-", dir=destination.parent) as stage:
             yield (target := Path(stage, destination.name))
-            for file in target.iterdir() if target.is_dir() else [target]:
+            for file in filter(Path.is_file, [target, *target.rglob("*")]):
                 with file.open("rb") as stream:
                     os.fsync(stream.fileno())
             if os.path.lexists(destination):

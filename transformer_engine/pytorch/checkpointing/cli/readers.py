@@ -2,31 +2,41 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import json
+import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
-from .checkpoint import Checkpoint, CommandError, file_in
+from .checkpoint import Checkpoint, CommandError, file_in, is_extra_state
 from .dcp_folders import open_dcp
 from .safetensors_files import SafetensorsReader
-from .states import job_size
+from .states import job_size, values_in
 from .torch_files import open_torch_file
 
 # What torch.save wrote first, before it wrote zip files.
 _OLD_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # model-00001-of-00003.safetensors. DCP's writer puts the rank, counted from 1, in front.
 _SHARD = re.compile(r"(?:shard-(\d{1,6})-)?(.*)-(\d{1,6})-of-(\d{1,6})\.\w+")
+# What te.save_fp8_state writes on each rank.
+STATE_FILE = re.compile(r"fp8_state_([0-9]+)\.pt")
+_MODEL_FILES = (("*", ".safetensors"), ("*pytorch_model*", ".bin"), ("adapter_model*", ".bin"))
+# So that a folder with hundreds of checkpoints is not read through for a suggestion.
+_MOST_CANDIDATES = 8
 _FIX = "copy it again, or use an earlier checkpoint."
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
     if not path.exists():
-        raise CommandError(f"{path} does not exist.")
+        cause = "is a link that leads nowhere" if path.is_symlink() else "does not exist"
+        raise CommandError(f"{path} {cause}.")
     if path.is_dir():
         if checkpoint := _open_folder(path):
             return checkpoint
-        if inside := _newest_inside(path):
+        if inside := _best_inside(path):
             raise CommandError(f"{path} is not a checkpoint, but holds some: try {inside}.")
         raise CommandError(f"{path} holds no checkpoint.")
     if path.name == ".metadata" or path.suffix == ".distcp" or path.name.endswith(".index.json"):
@@ -37,6 +47,12 @@ def open_checkpoint(path: Path) -> Checkpoint:
             "Not checked: the model's other shards. Name their folder to read them all."
         )
     return checkpoint
+
+
+def state_files(folder: Path) -> dict[int, Path]:
+    """The files of `te.save_fp8_state`, by rank."""
+    matches = (STATE_FILE.fullmatch(file.name) for file in folder.glob("*.pt"))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
 def _open_file(path: Path) -> Checkpoint:
@@ -51,7 +67,7 @@ def _open_file(path: Path) -> Checkpoint:
         reader.add(path)
         # By itself, a rank's part of a tensor is a whole one.
         content = {key: tensor.part(tensor.chunks[0]) for key, tensor in reader.tensors.items()}
-        return Checkpoint("safetensors", path, content, [path])
+        return Checkpoint("safetensors", path, content, [path], metadata=reader.metadata)
     if _OLD_TORCH_MAGIC in start:
         raise CommandError(
             f"{path} has torch.save's format from before 1.6: load it, and save it again."
@@ -73,7 +89,7 @@ def _open_folder(folder: Path) -> Checkpoint | None:
             f"{folder} is an unfinished checkpoint, as it has no .metadata: use an earlier one, or"
             " copy that hidden file too."
         )
-    for stem, suffix in (("*", ".safetensors"), ("pytorch_model*", ".bin")):
+    for stem, suffix in _MODEL_FILES:
         if checkpoint := _open_models(folder, stem, suffix):
             return checkpoint
     # Where Trainer and Accelerate keep sharded state, and DCP the shards that it consolidates.
@@ -97,15 +113,16 @@ def _open_models(folder: Path, stem: str, suffix: str) -> Checkpoint | None:
         if file not in indexed and name not in indexes:
             models[name].append(file)
     opened = {name: _open_model(folder, files, name in indexes) for name, files in models.items()}
-    if not opened:
-        return None
-    checkpoint, *others = opened.values()
-    if others:
-        checkpoint.content = {name: model.content for name, model in opened.items()}
-        checkpoint.models = list(opened)
-        checkpoint.doubts += [doubt for other in others for doubt in other.doubts]
-    checkpoint.files = [*_visible(folder, stem + suffix), *indexed, *indexes.values()]
-    return checkpoint
+    for name, index in indexes.items():
+        opened[name].files.append(index)
+    if len(opened) < 2:
+        return next(iter(opened.values()), None)
+    return dataclasses.replace(
+        next(iter(opened.values())),
+        content={name: model.content for name, model in opened.items()},
+        models=opened,
+        doubts=[doubt for model in opened.values() for doubt in model.doubts],
+    )
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:
@@ -145,7 +162,9 @@ def _open_model(folder: Path, files: list[Path], has_index: bool) -> Checkpoint:
         if tensor.has_holes():
             raise _incomplete(folder, f"the file with one rank's part of {key} is missing")
     kind = "safetensors" if is_safetensors else "torch.save"
-    checkpoint = Checkpoint(kind, folder, content or reader.tensors, files)
+    checkpoint = Checkpoint(
+        kind, folder, content or reader.tensors, files, metadata=reader.metadata
+    )
     shards = [match for file in files if (match := _SHARD.fullmatch(file.name))]
     if shards and not has_index:
         _check_numbers(checkpoint, shards, reader.is_from_dcp)
@@ -192,20 +211,28 @@ def _check_ranks(checkpoint: Checkpoint, ranks: set[int]) -> None:
         )
 
 
-def _newest_inside(folder: Path, depth: int = 3) -> Path | None:
-    """The checkpoint with the highest number that opens, here or a few folders down."""
+def _best_inside(folder: Path) -> Path | None:
+    """The newest checkpoint. One with FP8 state goes before whatever else a run has saved."""
+    newest = None
+    for path, checkpoint in itertools.islice(_checkpoints_in(folder), _MOST_CANDIDATES):
+        if any(map(is_extra_state, values_in(checkpoint.content))) or state_files(path):
+            return path
+        newest = newest or path
+    return newest
 
-    def age(path: Path) -> tuple[list[int], bool, str]:
-        return [*map(int, re.findall(r"\d+", path.name))], "model" in path.name, path.name
+
+def _checkpoints_in(folder: Path, depth: int = 3) -> Iterator[tuple[Path, Checkpoint]]:
+    """Those that open, here or a few folders down, from the highest number to the lowest."""
+
+    def age(path: Path) -> tuple[list[int], bool, bool, str]:
+        numbers = [*map(int, re.findall(r"\d+", path.name))]
+        return numbers, "model" in path.name, os.path.isdir(path), path.name
 
     for path in sorted(_visible(folder, "*"), key=age, reverse=True):
         try:
-            if path.is_file() and _open_file(path):
-                return path
-            if path.is_dir() and _open_folder(path):
-                return path
-            if path.is_dir() and depth > 1 and (inside := _newest_inside(path, depth - 1)):
-                return inside
+            if checkpoint := _open_folder(path) if path.is_dir() else _open_file(path):
+                yield path, checkpoint
+            elif depth > 1:
+                yield from _checkpoints_in(path, depth - 1)
         except (CommandError, OSError):
             continue
-    return None

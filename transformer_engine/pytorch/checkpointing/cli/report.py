@@ -6,11 +6,14 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from ..layout import Layout
 from ..state import TENSOR_KEYS, FP8State, Values, history_length, slot_counts, used_slots
 from .checkpoint import Checkpoint, examples, is_extra_state
+from .readers import state_files
 from .states import Saved, read_state, values_in
+from .torch_files import open_torch_file
 
 # No finding, as an ordinary FSDP2 run looks the same.
 _RANKS_UNKNOWN = (
@@ -44,7 +47,8 @@ class Report:
     how_to_load: str
 
 
-def inspect(checkpoint: Checkpoint) -> Report:
+def inspect(checkpoint: Checkpoint, path: Path) -> Report:
+    """`path` is what the user named. The weights may be in a subfolder of it."""
     values = values_in(checkpoint.content)
     layout = Layout.read(values)
     # A module has a key for each rank and tensor-parallel shard.
@@ -56,8 +60,40 @@ def inspect(checkpoint: Checkpoint) -> Report:
         _module(name, {k: read_state(k, values[k]) for k in keys[key]}, checkpoint, layout)
         for key, name in zip(keys, _module_names(list(keys), checkpoint))
     ]
-    findings = [*checkpoint.doubts, *_findings(checkpoint, modules), *_shard_findings(layout)]
-    return Report(checkpoint.kind, modules, findings, _how_to_load(checkpoint, modules, layout))
+    advice = _how_to_load(checkpoint, modules, layout)
+    absent: list[str] = []
+    if files := state_files(path):
+        apart, absent = _modules_apart(files, "fp8_state:" if modules else "", checkpoint, layout)
+        modules += apart
+        advice += ", then te.load_fp8_state(model, PATH) on every rank"
+    findings = [*checkpoint.doubts, *absent, *_findings(checkpoint, modules)]
+    return Report(checkpoint.kind, modules, [*findings, *_shard_findings(layout)], advice)
+
+
+def _modules_apart(
+    files: Mapping[int, Path], prefix: str, checkpoint: Checkpoint, layout: Layout
+) -> tuple[list[Module], list[str]]:
+    """The modules in the files of `te.save_fp8_state`, and a finding if a rank's file is absent."""
+    copies: dict[str, dict[str, Saved]] = defaultdict(dict)
+    size = max(files) + 1
+    for rank, file in files.items():
+        for key, value in values_in(open_torch_file(file).content).items():
+            if is_extra_state(key):
+                saved = copies[key][f"{key}@rank{rank}"] = read_state(key, value)
+                size = max(size, saved.state.world_size if saved.state else 1)
+    modules = [
+        _module(prefix + key.removesuffix("._extra_state"), found, checkpoint, layout)
+        for key, found in copies.items()
+    ]
+    if len(files) == size:
+        return modules, []
+    for module in modules:
+        module.ranks_lost = module.rank_states > 1
+    first = next(rank for rank in range(size) if rank not in files)
+    return modules, [
+        f"Missing: the FP8 state of {size - len(files)} of {size} ranks, such as"
+        f" fp8_state_{first}.pt."
+    ]
 
 
 def _module_names(keys: list[str], checkpoint: Checkpoint) -> list[str]:
@@ -120,7 +156,13 @@ def other_ranks(state: FP8State, checkpoint: Checkpoint) -> tuple[bool, bool]:
 def _findings(checkpoint: Checkpoint, modules: list[Module]) -> list[str]:
     findings = []
     is_one_shard = checkpoint.doubts and checkpoint.path.is_file()
-    if all(module.format == "foreign" for module in modules) and not is_one_shard:
+    has_none = all(module.format == "foreign" for module in modules)
+    if has_none and checkpoint.path.is_file() and state_files(checkpoint.path.parent):
+        findings.append(
+            "Not checked: the FP8 state in the fp8_state files beside it. Name their folder to read"
+            " them too."
+        )
+    elif has_none and not is_one_shard:
         findings.append(
             "Missing: there is no _extra_state key of Transformer Engine's. If the model has its"
             " modules, the keys were stripped, and a run under delayed scaling does not resume"

@@ -25,6 +25,7 @@ class SafetensorsReader:
 
     def __init__(self) -> None:
         self.tensors: dict[str, LazyTensor] = {}
+        self.metadata: dict[str, set[str]] = {}
         self.is_from_dcp = False
         self._file: Path | None = None
         self._bytes_read = 0
@@ -32,7 +33,12 @@ class SafetensorsReader:
     def add(self, file: Path) -> None:
         try:
             self._open(file)
-            shards = json.loads((self._handle.metadata() or {}).get(_DCP_SHARDS, "{}"))
+            metadata = self._handle.metadata() or {}
+            shards = json.loads(metadata.get(_DCP_SHARDS, "{}"))
+            for key, text in metadata.items():
+                # The rest only describes how this file was written.
+                if not key.startswith("DCP_") and not (key == "format" and text in ("pt", "dcp")):
+                    self.metadata.setdefault(key, set()).add(text)
             self.is_from_dcp |= bool(shards)
             for key in self._handle.keys():
                 view = self._handle.get_slice(key)
@@ -70,7 +76,19 @@ class SafetensorsReader:
         return tensor
 
 
-def write_safetensors(tensors: Mapping[str, LazyTensor], file: Path, progress: Progress) -> None:
+@functools.cache
+def can_hold(dtype: torch.dtype) -> bool:
+    """It depends on the library's version."""
+    try:
+        safetensors.torch.save({"probe": torch.empty(1, dtype=dtype)})
+    except (safetensors.SafetensorError, KeyError, ValueError):
+        return False
+    return True
+
+
+def write_safetensors(
+    tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str], file: Path, progress: Progress
+) -> None:
     """`save_file` wants all tensors at once, so it gets blanks, which are then filled in the file.
 
     Memory that nothing has written to takes no room.
@@ -81,7 +99,7 @@ def write_safetensors(tensors: Mapping[str, LazyTensor], file: Path, progress: P
     file.touch()
     mode = file.stat().st_mode
     try:
-        safetensors.torch.save_file(blanks, file, metadata={"format": "pt"})
+        safetensors.torch.save_file(blanks, file, metadata={"format": "pt", **metadata})
     except (safetensors.SafetensorError, KeyError) as error:
         raise RuntimeError(error) from error
     # The library leaves a file that only its owner can read.

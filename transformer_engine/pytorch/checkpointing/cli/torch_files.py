@@ -13,6 +13,7 @@ import io
 import math
 import pickle
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -108,11 +109,19 @@ class _Members:
             with self.archive.open(name) as member:
                 for block in data.split(_BLOCK_BYTES):
                     memoryview(block.numpy())[:] = member.read(len(block))
-        except (EOFError, ValueError, zipfile.BadZipFile) as error:
+        # A changed header has zipfile try a decompressor or a password, each with its own errors.
+        except Exception as error:
+            if _is_from_the_system(error):
+                raise
             raise damaged_file(self.file, "a tensor's bytes fail their checksum") from error
         if keep:
             self.kept = {name: data}
         return data
+
+
+def _is_from_the_system(error: Exception) -> bool:
+    """bz2 reports bad data as an OSError without a number."""
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and bool(error.errno))
 
 
 def damaged_file(file: Path, cause: str) -> CommandError:
@@ -124,9 +133,9 @@ def read_item(file: Path, offset: int, length: int) -> object:
     try:
         unpickler = _ArchiveUnpickler(_Window(file, offset, length))
         content = unpickler.load()
-    except OSError:
-        raise
     except Exception as error:
+        if _is_from_the_system(error):
+            raise
         cause = f"the bytes at {offset} fail their checksum, or are not what torch.save writes"
         raise damaged_file(file, cause) from error
     # It would keep the storages in a cycle, and their bytes with them.
@@ -135,14 +144,18 @@ def read_item(file: Path, offset: int, length: int) -> object:
 
 
 def open_torch_file(path: Path) -> Checkpoint:
-    if not zipfile.is_zipfile(path):
+    try:
+        is_whole = zipfile.is_zipfile(path)
+    except zipfile.BadZipFile:
+        is_whole = False
+    if not is_whole:
         raise CommandError(f"{path} is unfinished or cut short: use another copy.")
     try:
         unpickler = _ArchiveUnpickler(_Window(path, 0, path.stat().st_size))
         content = unpickler.load()
         found = leaves(content, lambda key, _: is_extra_state(key))
         has_state = any(keys and is_extra_state(keys[-1]) for keys, _ in found)
-    except zipfile.BadZipFile as error:
+    except (NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
         raise damaged_file(path, f"its zip archive is broken ({error})") from error
     except Exception as error:
         raise CommandError(
