@@ -276,6 +276,12 @@ def test_refusals_change_nothing(destination, flags, cause, tmp_path):
     assert files_in(tmp_path) == before
 
 
+def test_two_states_with_one_dotted_name(tmp_path):
+    state = read(STOCK / "full.pt")["0._extra_state"]
+    torch.save({"a": {"b._extra_state": state}, "a.b._extra_state": state}, tmp_path / "old.pt")
+    assert "Two states" in convert(tmp_path / "old.pt", tmp_path / "new.pt", status=2)
+
+
 @pytest.mark.parametrize("name", ["new.pt", "new.safetensors", "new"])
 @pytest.mark.parametrize("sample", ["dcp/__1_0.distcp", "full.pt"])
 def test_a_changed_bit_in_a_weight(sample, name, tmp_path):

@@ -147,8 +147,8 @@ class Job:
         if not isinstance(value, DTensor):
             # Any other subclass tells DCP of its shards in its own way.
             is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) or is_quantized(value)
-            has_values = value.layout == torch.strided and not value.is_meta
-            return (self.rank,) if is_plain and has_values and suffix_of(value) is None else None
+            has_values = is_plain and value.layout == torch.strided and not value.is_meta
+            return (self.rank,) if has_values and suffix_of(value) is None else None
         mesh, placements = value.device_mesh, value.placements
         # Replicas of FP8 weights differ if they were cast with different scales.
         has_replicas = is_quantized(value) and any(p.is_replicate() for p in placements)

@@ -36,7 +36,13 @@ class Saved:
 def values_in(content: object) -> dict[str, object]:
     """Every state, tensor and other value, by its name."""
     found = leaves(content, lambda key, value: is_extra_state(key) or is_tensor(value))
-    return {name_of(keys): value for keys, value in found}
+    values: dict[str, object] = {}
+    for keys, value in found:
+        name = name_of(keys)
+        if name in values and is_extra_state(name):
+            raise CommandError(f"Two states have the name {name}. Rename one of their keys.")
+        values[name] = value
+    return values
 
 
 def read_state(name: str, stored: object) -> Saved:
