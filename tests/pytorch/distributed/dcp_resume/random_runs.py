@@ -98,12 +98,17 @@ def draw(seed, ranks):
             events.append((event, rng.randrange(len(layers))))
     # On one rank, a gathered weight is still in FP8, and PyTorch cannot shard that again.
     save = rng.choice(SAVES[:-1] if fp8_weights and reshard is not None and ranks == 1 else SAVES)
+    # The first pass pads an uneven shard from the meta device anew, and a cached one stays behind.
+    may_be_meta = save != "cached" or HIDDEN % ranks == 0
     return Plan(
         layers=layers,
         recipe=recipe,
         fp8_weights=fp8_weights,
         reshard_after_forward=reshard,
-        on_meta_device=reshard is not None and "ops" not in layers and rng.random() < 0.5,
+        on_meta_device=reshard is not None
+        and "ops" not in layers
+        and rng.random() < 0.5
+        and may_be_meta,
         fused_adam=fp8_weights and (reshard is not None or rng.random() < 0.3),
         autocast_each=rng.random() < 0.3,
         teacher=rng.choice([None, None, "first", "last"]),

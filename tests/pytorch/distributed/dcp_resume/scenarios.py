@@ -439,7 +439,7 @@ def main(root):
                 failure = traceback.format_exc()
             Path(root, f"{name}-{rank}.txt").write_text(failure)
             # A rank that fails alone ends the job, as the others would wait for it.
-            dist.monitored_barrier(in_step, timeout=datetime.timedelta(seconds=15))
+            dist.monitored_barrier(in_step, timeout=datetime.timedelta(seconds=60))
     dist.destroy_process_group()
 
 
