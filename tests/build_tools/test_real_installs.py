@@ -23,7 +23,6 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("installs")
     subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
     subprocess.run(["git", "clone", ROOT, folder / "clone"], check=True)
-    shutil.copytree(ROOT / "examples", folder / "examples")
     run(folder, f"pip install uv wheel numpy torch=={torch.__version__.partition('+')[0]}")
     yield folder
     shutil.rmtree(folder / "venv")
@@ -38,7 +37,7 @@ def run(folder, commands):
 
 def assert_the_demo_runs(folder):
     assert "+dcp." in run(folder, "pip show transformer_engine")
-    assert "identical" in run(folder, "python examples/demo.py")
+    assert "identical" in run(folder, "python clone/examples/demo.py")
 
 
 def test_the_commands_in_the_docs(folder):

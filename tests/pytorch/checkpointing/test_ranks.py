@@ -234,6 +234,22 @@ def test_a_full_state_dict_holds_the_amaxes_that_wait_on_every_rank():
     on_ranks(2, run)
 
 
+def test_the_coordinator_does_not_seek_each_ranks_keys_in_every_plan():
+    lookups = []
+
+    class Paths(dict):
+        def __getitem__(self, key):
+            lookups.append(key)
+            return super().__getitem__(key)
+
+    paths = [Paths({"usual": (rank,), f"own{rank}": (rank,)}) for rank in range(100)]
+    plans = [dcp.SavePlan([], planner_data=own) for own in paths]
+    assigned, metadata = te.TESavePlanner().create_global_plan(plans)
+    assert len(lookups) <= len(paths)
+    assert [plan.planner_data for plan in assigned] == paths
+    assert metadata == dcp.DefaultSavePlanner().create_global_plan(plans)[1]
+
+
 def test_a_cached_plan_follows_the_state(tmp_path):
     def run(rank):
         model = train_apart(rank, "none")

@@ -232,6 +232,16 @@ class TESavePlanner(DefaultSavePlanner):
                 plans[position].planner_data[SAVERS_KEY] = [own.rank for own in samples.values()]
         return super().create_global_plan(_with_one_usual_copy(plans))
 
+    def _create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        """DCP seeks each key in one plan after another: minutes, if 1,000 ranks have their own."""
+        if not self.flatten_state_dict:
+            return super()._create_global_plan(all_plans)
+        paths = {key: path for plan in all_plans[::-1] for key, path in plan.planner_data.items()}
+        first = dataclasses.replace(all_plans[0], planner_data=paths)
+        plans, metadata = super()._create_global_plan([first, *all_plans[1:]])
+        plans[0] = dataclasses.replace(plans[0], planner_data=all_plans[0].planner_data)
+        return plans, metadata
+
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
         plan = super().finish_plan(new_plan)
         keys = [item.index.fqn for item in plan.items if "@" in item.index.fqn]
