@@ -1,5 +1,6 @@
 """te-checkpoint convert: forms, formats, FP8 weights and failures."""
 
+import collections
 import contextlib
 import io
 import os
@@ -94,6 +95,15 @@ def test_state_from_1_x_loads_with_weights_only(tmp_path):
     layer = te.Linear(32, 32, device="cpu")
     layer.set_extra_state(read(tmp_path / "new.pt")["_extra_state"])
     assert_same(layer.get_extra_state()["amax_history_bwd"], live["0.amax_history_bwd"])
+
+
+def test_only_two_tensors_with_one_name_are_refused_for_safetensors(tmp_path):
+    torch.save({"losses": collections.deque([torch.ones(1)], maxlen=9)}, tmp_path / "deque.pt")
+    convert(tmp_path / "deque.pt", new := tmp_path / "new.safetensors")
+    assert_same(read(new), {"losses.0": torch.ones(1)})
+    torch.save({"a": {"b": torch.ones(1)}, "a.b": torch.zeros(1)}, tmp_path / "twice.pt")
+    text = convert(tmp_path / "twice.pt", tmp_path / "twice.safetensors", status=2)
+    assert "two values named a.b" in text
 
 
 def test_a_dcp_folder_becomes_what_dcps_own_tool_makes(tmp_path):

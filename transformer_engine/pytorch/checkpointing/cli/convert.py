@@ -223,11 +223,11 @@ def _plain_tensors(rewriter: Rewriter) -> dict[str, LazyTensor]:
     found = leaves(rewriter.checkpoint.content, lambda _, value: is_tensor(value))
     for keys, value in found:
         key = name_of(keys)
-        if key in tensors:
-            raise CommandError(f"{path} has two values named {key}: choose one with --only.")
         if not is_tensor(value):
             rewriter.notes["Values left out, as safetensors holds only tensors: {}."].append(key)
             continue
+        if key in tensors:
+            raise CommandError(f"{path} has two values named {key}: choose one with --only.")
         try:
             tensors[key] = as_lazy(f"{key} in {path}", value)
         except Unsupported as error:
