@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import warnings
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
 from cpu_training import assert_same, fp8_warnings, live_values, on_ranks, train
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.fsdp import fully_shard
@@ -272,6 +275,23 @@ def test_keys_of_the_users_own_still_work(tmp_path):
         dcp.save({f"tp{rank}": state_of(*saved)}, checkpoint_id=tmp_path)
         dcp.load({f"tp{rank}": state_of(*loaded)}, checkpoint_id=tmp_path)
         assert_same(values_of(*loaded), values_of(*saved))
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_the_sharded_tensors_of_fsdp1_pass_unread(build, tmp_path):
+    def run(rank):
+        spec = ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
+        model, optimizer = trained(build, dist.group.WORLD, rank)
+        state = state_of(model, optimizer)
+        state["model"]["sharded"] = state["model"]["0.sharded"] = sharded_tensor.ones(spec, 16, 16)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            dcp.save(state, checkpoint_id=tmp_path)
+            dcp.load(state, checkpoint_id=tmp_path)
+        places = {f"{warning.filename}:{warning.lineno}" for warning in caught}
+        assert [place for place in places if "transformer_engine/pytorch" in place] == []
 
     on_ranks(2, run)
 

@@ -140,8 +140,12 @@ class Job:
             return {}
         parts = (key.partition("param_groups") for key in flat)
         optimizers = tuple({f"{prefix}state." for prefix, found, _ in parts if found})
-        keys = [k for k, v in tensors.items() if v.shape in shapes or k.startswith(optimizers)]
-        return {key: peers for key in keys if (peers := self._peers(tensors[key]))}
+        return {
+            key: peers
+            for key, value in tensors.items()
+            if (peers := self._peers(value))
+            and (value.shape in shapes or key.startswith(optimizers))
+        }
 
     def _peers(self, value: torch.Tensor) -> tuple[int, ...] | None:
         if not isinstance(value, DTensor):

@@ -40,6 +40,12 @@ def suffix_for(module: torch.nn.Module) -> str | None:
     return None if group is None else tensor_parallel_suffix(group.rank(), group.size())
 
 
+def _declares_its_shards(value: torch.Tensor) -> bool:
+    """A DTensor may declare only those of FSDP2. A ShardedTensor warns if its shape is read."""
+    has_hooks = hasattr(value, "__create_write_items__") or hasattr(value, "local_shards")
+    return has_hooks and not isinstance(value, DTensor)
+
+
 class Shards:
     """The weights of this process's layers, and what has their shapes, as their moments do."""
 
@@ -68,15 +74,15 @@ class Shards:
 
     def suffix(self, value: object) -> str:
         """The suffix for a value in a state dict that holds a split layer."""
-        if not isinstance(value, torch.Tensor) or (group := self.groups.get(value.shape)) is None:
+        if not isinstance(value, torch.Tensor) or _declares_its_shards(value):
+            return ""
+        if (group := self.groups.get(value.shape)) is None:
             return ""
         if isinstance(value, DTensor):
             mesh = value.device_mesh.mesh.flatten().tolist()
             # A mesh that reaches over the group tells DCP of the shards itself.
             if len({*mesh} & {*dist.get_process_group_ranks(group)}) > 1:
                 return ""
-        elif hasattr(value, "__create_write_items__") or hasattr(value, "local_shards"):
-            return ""
         if address(value) in self.whole - self.split:
             return ""
         return tensor_parallel_suffix(group.rank(), group.size())
