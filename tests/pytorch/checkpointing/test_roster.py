@@ -1,6 +1,7 @@
 """Resumes are exact whichever modules run first, on whichever ranks."""
 
 import copy
+import gc
 import random
 
 import pytest
@@ -73,6 +74,8 @@ def test_ranks_may_route_to_any_experts_after_any_number_of_stops():
         return live_values(model)
 
     def compare(rank):
+        # Each resume collects garbage, and need not search the imports for it.
+        gc.freeze()
         for seed in range(20):
             assert_same(run(rank, seed, stops=(0, 1, 3)), run(rank, seed, stops=()))
 
@@ -125,6 +128,54 @@ def test_ranks_that_have_loaded_and_run_different_modules_are_refused():
             train(model)
 
     on_ranks(2, run)
+
+
+def with_fp8_weights():
+    with te.quantized_model_init(recipe=RECIPE):
+        return torch.nn.Sequential(te.Linear(16, 16, device="cuda"))
+
+
+def train_with_an_optimizer(model, rank):
+    optimizer = torch.optim.SGD(model.parameters())
+    with fp8_warnings() as warned:
+        for number in range(3):
+            step(model, seed=2 * number + rank)
+            optimizer.step()
+    return live_values(model), warned
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_dropped_model_that_only_one_rank_has_collected(resets):
+    state = copy.deepcopy(train(with_fp8_weights()).state_dict())
+
+    def run(rank):
+        gc.disable()
+        (dropped := with_fp8_weights()).load_state_dict(state)
+        # FSDP2 leaves such cycles.
+        dropped.cycle = [dropped]
+        del dropped
+        if rank == 1:
+            gc.collect()
+        if resets:
+            new_process()
+        (model := with_fp8_weights()).load_state_dict(state)
+        return train_with_an_optimizer(model, rank)
+
+    (first, warned), (second, _) = on_ranks(2, run)
+    assert_same(first, second)
+    assert warned == []
+
+
+def test_an_optimizer_step_does_not_register_one_ranks_idle_copy():
+    state = copy.deepcopy(train(with_fp8_weights()).state_dict())
+
+    def run(rank):
+        models = [with_fp8_weights() for _ in range(2 - rank)]
+        for model in models:
+            model.load_state_dict(state)
+        return train_with_an_optimizer(models[0], rank)[0]
+
+    assert_same(*on_ranks(2, run))
 
 
 def test_one_rank_may_load_a_copy_for_itself():

@@ -14,6 +14,7 @@ updates until the module runs. Under a recipe that the module never uses, it is 
 from __future__ import annotations
 
 import dataclasses
+import gc
 import os
 import weakref
 import zlib
@@ -331,6 +332,13 @@ def after_registration(meta: Meta) -> None:
         backlog.has_registered = True
 
 
+def may_register_alone(backlog: Backlog, group: Group) -> bool:
+    """Whether a module can register on this rank, and leave it reducing what the others do."""
+    is_shared = ranks_in_job() > 1 and dist.get_world_size(group) > 1
+    reduces = is_shared and backlog.state.recipe.get("reduce_amax", True)
+    return not reduces or any(map(_is_current, backlog.stand_ins.values()))
+
+
 def _is_current(place: _Place) -> bool:
     """Whether a place has not been lost in a reset of the global state."""
     scales = _global_buffers()[-1].get(place.buffer_key, ())
@@ -377,6 +385,9 @@ def _agree(roster: _Roster, key: str) -> None:
     recipe, group = _autocast_arguments(key)
     if not _reduces(recipe, group):
         return
+    # A model that was loaded and dropped may be gone on some ranks only.
+    if not all(member.has_registered for member in roster.confirmed()):
+        gc.collect()
     members, scales = roster.confirmed(), _global_buffers()[-1]
     slots = [slot_counts(member.state.tensors) for member in members]
     layout = zlib.crc32(repr(slots).encode()) + 1 if members else 0

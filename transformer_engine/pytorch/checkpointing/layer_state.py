@@ -592,7 +592,7 @@ def before_optimizer_step() -> None:
             live = [arguments[key] for key in catch_up.keys_of_recipe(state)]
             if (recipe := own.metas()[0]["recipe"]).custom():
                 live = [pair for pair in arguments.values() if pair[0] == recipe]
-            if len(live) == 1:
+            if len(live) == 1 and catch_up.may_register_alone(backlog, live[0][1]):
                 own.register_early(*live[0])
             elif any(weight.grad is not None for weight in weights):
                 warn_once(EARLY_STEP, own.title(), at=own.status.loaded_at)

@@ -21,8 +21,12 @@ with mock.patch.dict(os.environ):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder, script = tmp_path_factory.mktemp("scenarios"), Path(__file__).with_name("scenarios.py")
-    counts = {ranks for ranks, _ in SCENARIOS.values()}
-    for job in [subprocess.Popen(gpu_job.torchrun(ranks, script, folder)) for ranks in counts]:
+    jobs = []
+    for ranks in {ranks for ranks, _ in SCENARIOS.values()}:
+        with open(folder / f"{ranks}.log", "w") as log:
+            command = gpu_job.torchrun(ranks, script, folder)
+            jobs.append(subprocess.Popen(command, stdout=log, stderr=log))
+    for job in jobs:
         job.wait()
     return folder
 
@@ -31,4 +35,5 @@ def folder(tmp_path_factory):
 def test_scenario(name, folder):
     failures = [file.read_text() for file in sorted(folder.glob(f"{name}-?.txt"))]
     assert not any(failures), "\n".join(failures)
-    assert len(failures) == SCENARIOS[name][0], "the job ended before this scenario: see its output"
+    ranks = SCENARIOS[name][0]
+    assert len(failures) == ranks, f"The job ended early:\n{(folder / f'{ranks}.log').read_text()}"
