@@ -92,6 +92,8 @@ class Measurements:
         self.samples["load and first step"].append(together)
         with self.time(f"rollback {form}"):
             self.model.load_state_dict(self.saved[form])
+        with self.time("step after a rollback"):
+            self._step()
 
     def async_save(self) -> None:
         with tempfile.TemporaryDirectory() as folder:

@@ -48,6 +48,7 @@ def module_rows(both: Comparison) -> Iterator[Row]:
         yield both.in_form("… in the `pickle` form", call, "pickle")
         yield both.whole("… without FP8 state", f"bare {call}", target)
     yield both.in_form("A rollback", "rollback", "tensor")
+    yield both.whole("The step after it", "step after a rollback")
     yield both.whole("A load with its first step", "load and first step", target="1")
     yield both.whole("That first step alone", "first step")
     yield both.whole("`async_save` blocks", "async_save", target="1")
