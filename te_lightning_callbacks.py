@@ -13,7 +13,8 @@ _CHECKPOINTING = "transformer_engine.pytorch.checkpointing"
 def _callbacks(package: str) -> list[object]:
     if _CHECKPOINTING not in sys.modules:
         return []
-    return [importlib.import_module(f"{_CHECKPOINTING}.callbacks").lightning_callback(package)]
+    callbacks = importlib.import_module(f"{_CHECKPOINTING}.integrations.callbacks")
+    return [callbacks.lightning_callback(package)]
 
 
 def for_lightning() -> list[object]:

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch.checkpointing.formats import decode, to_tensor
+from transformer_engine.pytorch.checkpointing.format.forms import decode, to_tensor
 
 SAMPLE = Path(__file__).parents[1] / "tests/pytorch/checkpointing/data/format-1"
 Result = TypeVar("Result")

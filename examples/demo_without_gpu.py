@@ -9,10 +9,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 # Only the tests know how to build Transformer Engine modules without a GPU.
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/pytorch/checkpointing"))
-from cpu_training import dcp_load, live_values  # noqa: E402
-from frozen_samples import DATA, recorded_model  # noqa: E402
-from without_gpu import without_gpu  # noqa: E402
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+from support.cpu_training import dcp_load, live_values  # noqa: E402
+from support.frozen_samples import DATA, recorded_model  # noqa: E402
+from support.without_gpu import without_gpu  # noqa: E402
 
 
 def main() -> None:

@@ -41,8 +41,9 @@ EDITS = [
         mentions="quantization",
         action="before",
         text="""
-            from ..checkpointing import copies, module_state, state_dicts
-            from ..checkpointing.buffers import offer_packed_buffers
+            from ..checkpointing.layers import copies, module_state
+            from ..checkpointing.state_dict import state_dicts
+            from ..checkpointing.scale_updates.buffers import offer_packed_buffers
         """,
         hashes=("d8cfe3e818b1",),
     ),

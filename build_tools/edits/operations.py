@@ -20,8 +20,9 @@ EDITS = [
         mentions="quantization",
         action="before",
         text="""
-            from ..checkpointing import copies, state_dicts
-            from ..checkpointing.op_state import OperationState
+            from ..checkpointing.layers import copies
+            from ..checkpointing.state_dict import state_dicts
+            from ..checkpointing.layers.op_state import OperationState
         """,
         hashes=("badd1602bc82",),
     ),

@@ -25,7 +25,8 @@ EDITS = [
         action="after",
         text="""
             if not torch.compiler.is_compiling():
-                from .checkpointing import catch_up, evaluation, layer_state
+                from .checkpointing.layers import layer_state
+                from .checkpointing.scale_updates import catch_up, evaluation
 
                 if enabled:
                     layer_state.before_fp8_autocast(fp8_recipe)
@@ -42,7 +43,7 @@ EDITS = [
         action="prepend",
         text="""
             if not torch.compiler.is_compiling():
-                from .checkpointing import catch_up, evaluation
+                from .checkpointing.scale_updates import catch_up, evaluation
 
                 evaluation.before_update()
                 catch_up.before_update(forward)
@@ -56,7 +57,7 @@ EDITS = [
         action="append",
         text="""
 
-            from .checkpointing import catch_up
+            from .checkpointing.scale_updates import catch_up
 
             catch_up.after_registration(fp8_meta)
         """,
@@ -69,7 +70,7 @@ EDITS = [
         action="prepend",
         text="""
             if not torch.compiler.is_compiling():
-                from .checkpointing import evaluation
+                from .checkpointing.scale_updates import evaluation
 
                 evaluation.after_autocast()
         """,
@@ -90,8 +91,8 @@ EDITS = [
         mentions="multi_tensor_apply",
         action="after",
         text="""
-            from ..checkpointing.fp8_weights import renew_transpose
-            from ..checkpointing.moments import load_moment
+            from ..checkpointing.layers.fp8_weights import renew_transpose
+            from ..checkpointing.layers.moments import load_moment
         """,
         hashes=("f7bbfbcd850b",),
     ),
@@ -123,7 +124,7 @@ EDITS = [
         file=_GRAPH,
         mentions="get_all_rng_states",
         action="before",
-        text="from .checkpointing.module_state import set_aside_waiting_states",
+        text="from .checkpointing.layers.module_state import set_aside_waiting_states",
         hashes=("53e1f52589a1",),
     ),
     Edit(

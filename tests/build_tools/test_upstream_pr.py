@@ -139,7 +139,7 @@ import os, sys, torch
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling
-from without_gpu import without_gpu
+from support.without_gpu import without_gpu
 
 assert os.path.samefile(os.path.dirname(te.__file__), "transformer_engine/pytorch")
 with without_gpu():
@@ -172,7 +172,8 @@ def test_the_fork_loads_what_the_first_writes(exported, tmp_path, monkeypatch):
         import torch
         import torch.distributed.checkpoint as dcp
         import transformer_engine.pytorch as te
-        from without_gpu import without_gpu
+
+        from support.without_gpu import without_gpu
     git(exported, "switch", "--quiet", "main")
     assert writer.returncode == 0
 

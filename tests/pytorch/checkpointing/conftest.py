@@ -6,8 +6,9 @@ os.environ.update(NVTE_TORCH_COMPILE="0", NVTE_BIAS_GELU_NVFUSION="0")
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
-from emulated_kernels import emulated_kernels  # noqa: E402
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager  # noqa: E402
+
+from support.emulated_kernels import emulated_kernels  # noqa: E402
 
 # Tests fork their ranks, which a thread pool does not survive.
 torch.set_num_threads(1)

@@ -13,9 +13,10 @@ from pathlib import Path
 import pytest
 import torch
 import transformer_engine.pytorch as te
-from cpu_training import assert_same, build, live_values, new_process, train
-from doc_snippets import ROOT, run_snippet, snippets
 from transformer_engine.pytorch.checkpointing import warnings as texts
+
+from support.cpu_training import assert_same, build, live_values, new_process, train
+from support.doc_snippets import ROOT, run_snippet, snippets
 
 PAGES = [path.relative_to(ROOT) for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))]
 
@@ -88,7 +89,7 @@ def test_each_warning_has_one_row():
 
 def test_the_errors_are_quoted_right():
     folder = Path(texts.__file__).parent
-    files = [*folder.glob("*.py"), folder.parent / "_extra_state.py"]
+    files = [*folder.rglob("*.py"), folder.parent / "_extra_state.py"]
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
     assert (quotes := quotes_in("Errors")) and [q for q in quotes if q not in strings] == []

@@ -4,7 +4,6 @@ import peft
 import torch
 import transformer_engine.pytorch as te
 from accelerate.utils import convert_model, merge_fsdp_weights
-from doc_snippets import run_snippet
 from framework_cases import LAST_STEP, SAVE_EVERY
 from framework_model import LEARNING_RATE, Model, adam, batch
 from in_accelerate import allow_fsdp, switch_fp8_on
@@ -15,6 +14,8 @@ from transformers import (
     TrainerCallback,
     TrainingArguments,
 )
+
+from support.doc_snippets import run_snippet
 
 PAGE = "docs/frameworks.md"
 

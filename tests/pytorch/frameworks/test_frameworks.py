@@ -76,7 +76,7 @@ def launch(jobs, on_stock, variables):
     command = [sys.executable, HERE / "framework_jobs.py", DEVICE, folder / "jobs.pickle"]
     try:
         path = [stock.lay_out(folder / "stock")] if on_stock else []
-        path += filter(None, [HERE.parent / "checkpointing", os.environ.get("PYTHONPATH")])
+        path.append(os.environ["PYTHONPATH"])
         variables = {**dict(variables), "PYTHONPATH": os.pathsep.join(map(str, path))}
         subprocess.run(command, env={**ENVIRONMENT, **variables}, check=False)
     finally:

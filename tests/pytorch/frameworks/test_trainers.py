@@ -28,8 +28,7 @@ OPTIMIZERS = {
 
 
 @pytest.fixture(autouse=True)
-def kernels(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "checkpointing")
+def kernels():
     with kernels_for(DEVICE), warnings.catch_warnings():
         warnings.simplefilter("error", te.InexactResumeWarning)
         yield

@@ -3,13 +3,13 @@
 The names that are imported here are public.
 """
 
-from .callbacks import trainer_callback
-from .dcp import use_dcp_planners
-from .formats import extra_state_format
-from .load_planner import TELoadPlanner
-from .save_planner import TESavePlanner
-from .state import ExtraStateError
-from .trainers import load_fp8_state, save_fp8_state
+from .distributed.load_planner import TELoadPlanner
+from .distributed.save_planner import TESavePlanner
+from .format.forms import extra_state_format
+from .format.state import ExtraStateError
+from .integrations.callbacks import trainer_callback
+from .integrations.pytorch import use_dcp_planners
+from .integrations.trainers import load_fp8_state, save_fp8_state
 from .warnings import InexactResumeWarning
 
 __all__ = [

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Hashable
 
-from .activity import moment, shared
+from .job import moment, shared
 
 
 class InexactResumeWarning(UserWarning):

@@ -1,4 +1,4 @@
-"""Record release dcp.3 on the CPU: PYTHONPATH=.. python generate_dcp3.py FOLDER
+"""Record release dcp.3 on the CPU: PYTHONPATH=../../.. python generate_dcp3.py FOLDER
 
 Samples are frozen. Those in dcp.3/ are from that release and its tests' helpers, with torch 2.8.
 
@@ -15,10 +15,11 @@ os.environ.update(NVTE_TORCH_COMPILE="0", NVTE_UNFUSED_FP8_UPDATE="1")
 import torch  # noqa: E402
 import torch.distributed.checkpoint as dcp  # noqa: E402
 import transformer_engine.pytorch as te  # noqa: E402
-from cpu_training import bf16_pass, live_values, new_process, on_ranks, train  # noqa: E402
-from frozen_samples import picklable_model, recorded_model  # noqa: E402
 from transformer_engine.common.recipe import DelayedScaling  # noqa: E402
-from without_gpu import without_gpu  # noqa: E402
+
+from support.cpu_training import bf16_pass, live_values, new_process, on_ranks, train  # noqa: E402
+from support.frozen_samples import picklable_model, recorded_model  # noqa: E402
+from support.without_gpu import without_gpu  # noqa: E402
 
 folder = Path(sys.argv[1])
 

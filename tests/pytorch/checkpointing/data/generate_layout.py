@@ -1,4 +1,4 @@
-"""Record the keys of ranks on the CPU: PYTHONPATH=.. python generate_layout.py FOLDER
+"""Record the keys of ranks on the CPU: PYTHONPATH=../../.. python generate_layout.py FOLDER
 
 Samples are frozen. Those in layout-2/ are from release dcp.4, with torch 2.8. Each NAME/ is a DCP
 checkpoint of two ranks that differ, and NAME-live.pt holds their values.
@@ -9,10 +9,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from cpu_training import live_values, on_ranks, train
-from emulated_kernels import emulated_kernels
-from frozen_samples import recorded_model, tensor_parallel_model
 from transformer_engine.common.recipe import DelayedScaling
+
+from support.cpu_training import live_values, on_ranks, train
+from support.emulated_kernels import emulated_kernels
+from support.frozen_samples import recorded_model, tensor_parallel_model
 
 folder = Path(sys.argv[1])
 

@@ -1,4 +1,4 @@
-"""Record a release's pickles on the CPU: PYTHONPATH=.. python generate_pickles.py FOLDER
+"""Record a release's pickles on the CPU: PYTHONPATH=../../.. python generate_pickles.py FOLDER
 
 Samples are frozen. Those in format-1/ are from release dcp.2, with torch 2.11.
 
@@ -15,9 +15,10 @@ os.environ.update(NVTE_TORCH_COMPILE="0", NVTE_UNFUSED_FP8_UPDATE="1")
 
 import torch  # noqa: E402
 import transformer_engine.pytorch as te  # noqa: E402
-from cpu_training import live_values, new_process, train  # noqa: E402
-from frozen_samples import DATA, picklable_model, recorded_model  # noqa: E402
-from without_gpu import without_gpu  # noqa: E402
+
+from support.cpu_training import live_values, new_process, train  # noqa: E402
+from support.frozen_samples import DATA, picklable_model, recorded_model  # noqa: E402
+from support.without_gpu import without_gpu  # noqa: E402
 
 folder = Path(sys.argv[1])
 with without_gpu():

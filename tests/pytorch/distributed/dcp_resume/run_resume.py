@@ -11,7 +11,7 @@ import traceback
 import warnings
 from pathlib import Path
 
-import gpu_job
+from support import gpu_job
 
 os.environ.update(gpu_job.ENVIRONMENT)
 

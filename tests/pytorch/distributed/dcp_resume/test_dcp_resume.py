@@ -10,11 +10,12 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import gpu_job
 import pytest
 import torch
 import transformer_engine.pytorch as te
 from resume_cases import CASES
+
+from support import gpu_job
 
 if not (torch.cuda.is_available() and te.is_fp8_available()):
     pytest.skip("training in FP8 needs a GPU that supports it", allow_module_level=True)

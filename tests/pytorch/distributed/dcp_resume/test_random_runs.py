@@ -8,10 +8,11 @@ import os
 import subprocess
 from pathlib import Path
 
-import gpu_job
 import pytest
 import torch
 import transformer_engine.pytorch as te
+
+from support import gpu_job
 
 if not (torch.cuda.is_available() and te.is_fp8_available()):
     pytest.skip("training in FP8 needs a GPU that supports it", allow_module_level=True)

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gpu_job
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -16,6 +15,8 @@ import transformer_engine.pytorch as te
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from transformer_engine.common.recipe import DelayedScaling
+
+from support import gpu_job
 
 
 def run_rank(phase, folder):

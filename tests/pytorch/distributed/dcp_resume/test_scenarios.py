@@ -5,10 +5,11 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
-import gpu_job
 import pytest
 import torch
 import transformer_engine.pytorch as te
+
+from support import gpu_job
 
 if not (torch.cuda.is_available() and te.is_fp8_available()):
     pytest.skip("training in FP8 needs a GPU that supports it", allow_module_level=True)

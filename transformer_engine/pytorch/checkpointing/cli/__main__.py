@@ -9,7 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from ..state import ExtraStateError
+from ..format.state import ExtraStateError
 from .checkpoint import CommandError
 from .convert import FORMATS, STATES, Options, convert
 from .readers import open_checkpoint

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ..unpickling import Record
+from ..format.unpickling import Record
 
 # Megatron-Core numbers the keys of a module's later experts. `layout.py` describes the suffixes.
 _EXTRA_STATE = re.compile(r"(^|\.)_extra_state\d*(@[^.]*)?$")

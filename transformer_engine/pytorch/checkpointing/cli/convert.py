@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from ..unpickling import Record
+from ..format.unpickling import Record
 from .checkpoint import (
     Checkpoint,
     CommandError,

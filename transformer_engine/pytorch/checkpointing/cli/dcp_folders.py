@@ -16,9 +16,9 @@ from pathlib import Path
 
 import torch
 
-from ..layout import GROUPS_KEY, Layout, rank_suffix
-from ..state import ExtraStateError
-from ..unpickling import Record
+from ..format.layout import GROUPS_KEY, Layout, rank_suffix
+from ..format.state import ExtraStateError
+from ..format.unpickling import Record
 from .checkpoint import (
     Checkpoint,
     CommandError,

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..unpickling import Record
+from ..format.unpickling import Record
 
 _PACKAGE = "transformer_engine.pytorch.tensor."
 

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ..layout import Layout
-from ..state import TENSOR_KEYS, FP8State, Values, history_length, slot_counts, used_slots
+from ..format.layout import Layout
+from ..format.state import TENSOR_KEYS, FP8State, Values, history_length, slot_counts, used_slots
 from .checkpoint import Checkpoint, examples, is_extra_state
 from .readers import state_files
 from .states import Saved, read_state, values_in

@@ -7,9 +7,9 @@ from collections import defaultdict
 
 import torch
 
-from ..formats import no_state, to_pickle, to_tensor
-from ..layout import Layout, merge_copies, tensor_parallel_suffix
-from ..state import ALL_KEYS, ExtraStateError, FP8State, slot_counts
+from ..format.forms import no_state, to_pickle, to_tensor
+from ..format.layout import Layout, merge_copies, tensor_parallel_suffix
+from ..format.state import ALL_KEYS, ExtraStateError, FP8State, slot_counts
 from . import fp8_tensors
 from .checkpoint import REMOVED, Checkpoint, CommandError, edited, examples, is_extra_state, leaves
 from .report import other_ranks, tensor_parallel_size

@@ -7,8 +7,8 @@ import io
 
 import torch
 
-from ..formats import TENSOR_MAGIC, decode, to_tensor
-from ..state import ExtraStateError, FP8State
+from ..format.forms import TENSOR_MAGIC, decode, to_tensor
+from ..format.state import ExtraStateError, FP8State
 from .checkpoint import Checkpoint, CommandError, is_extra_state, leaves, name_of
 from .tensors import is_tensor, materialized
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ..state import MAX_STATE_BYTES
-from ..unpickling import PersistentId, Record
+from ..format.state import MAX_STATE_BYTES
+from ..format.unpickling import PersistentId, Record
 from . import fp8_tensors
 from .checkpoint import CommandError, LazyObject
 

@@ -20,7 +20,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import torch
 
-from ..unpickling import Archive, Record, RecordUnpickler, record_class
+from ..format.unpickling import Archive, Record, RecordUnpickler, record_class
 from .checkpoint import Checkpoint, CommandError, LazyObject, is_extra_state, leaves
 from .tensors import STORAGE_DTYPES, LazyTensor, Storage, as_lazy
 

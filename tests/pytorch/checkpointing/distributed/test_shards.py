@@ -1,0 +1,320 @@
+"""Plain tensors that are shards, and not copies, come back to the rank that saved them."""
+
+import copy
+import gc
+import os
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformer_engine.pytorch as te
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+from support.cpu_training import assert_same, fp8_warnings, live_values, on_ranks, train
+from support.ways_to_save import SAVES
+
+
+def split_layers(group):
+    split = {"tp_group": group, "device": "cpu"}
+    return torch.nn.Sequential(
+        te.Linear(16, 64, parallel_mode="column", **split),
+        te.Linear(64, 16, parallel_mode="row", **split),
+        te.LayerNormMLP(16, 96, set_parallel_mode=True, **split),
+        te.ops.BasicLinear(
+            16, 48, tensor_parallel_mode="column", tensor_parallel_group=group, device="cpu"
+        ),
+    )
+
+
+def experts(_):
+    return te.GroupedLinear(2, 16, 16, device="cpu")
+
+
+def trained(build, group, seed, mesh=None):
+    torch.manual_seed(seed)
+    model = train(build(group), seeds=[seed], group=group)
+    model = fully_shard(model, mesh=mesh) if mesh else model
+    optimizer = torch.optim.Adam(model.parameters())
+    for weight in model.parameters():
+        weight.grad = weight.detach() * 3 + seed
+    optimizer.step()
+    return model, optimizer
+
+
+def values_of(model, optimizer):
+    weights = [*model.parameters(), *(state["exp_avg"] for state in optimizer.state.values())]
+    return [w.to_local() if isinstance(w, DTensor) else w for w in weights], live_values(model)
+
+
+def state_of(model, optimizer):
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+
+def assert_loads(run, folder, expected):
+    with fp8_warnings() as warned:
+        dcp.load(state_of(*run), checkpoint_id=folder)
+    assert_same(values_of(*run), expected)
+    assert warned == []
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_with_their_moments_in_every_kind_of_save(build, tmp_path):
+    def run(rank):
+        saved = trained(build, dist.group.WORLD, rank)
+        ways = {**SAVES, "copied": lambda state, path: SAVES["sync"](copy.deepcopy(state), path)}
+        for name, save in ways.items():
+            save(state_of(*saved), tmp_path / name)
+            assert_loads(trained(build, dist.group.WORLD, 9), tmp_path / name, values_of(*saved))
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_under_fsdp2(build, tmp_path):
+    def run(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+        group = mesh["model"].get_group()
+        saved = trained(build, group, rank % 2, mesh["data"])
+        dcp.save(state_of(*saved), checkpoint_id=tmp_path)
+        assert_loads(trained(build, group, 9, mesh["data"]), tmp_path, values_of(*saved))
+
+    on_ranks(4, run)
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_an_optimizer_that_is_saved_alone(build, tmp_path):
+    def run(rank):
+        saved, loaded = (trained(build, dist.group.WORLD, seed) for seed in (rank, 9))
+        dcp.save(copy.deepcopy(saved[1].state_dict()), checkpoint_id=tmp_path)
+        dcp.load(loaded[1].state_dict(), checkpoint_id=tmp_path)
+        assert_same(loaded[1].state_dict()["state"], saved[1].state_dict()["state"])
+
+    on_ranks(2, run)
+
+
+def test_with_more_data_parallel_ranks_and_no_other_tensor_parallel_size(tmp_path):
+    def save(rank):
+        dcp.save(
+            state_of(*(saved := trained(split_layers, dist.group.WORLD, rank))),
+            checkpoint_id=tmp_path,
+        )
+        return values_of(*saved)
+
+    def load(rank):
+        assert_loads(trained(split_layers, dist.new_subgroups(2)[0], 9), tmp_path, saved[rank % 2])
+        wider = trained(split_layers, dist.group.WORLD, 9)
+        with pytest.raises(dcp.CheckpointException, match="'model.0.weight'.*group of 2 ranks"):
+            dcp.load(state_of(*wider), checkpoint_id=tmp_path)
+
+    saved = on_ranks(2, save)
+    on_ranks(4, load)
+
+
+def test_an_optimizer_alone_loads_with_more_data_parallel_ranks(tmp_path):
+    def save(rank):
+        model, optimizer = trained(split_layers, dist.group.WORLD, rank)
+        dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path)
+        return optimizer.state_dict()["state"]
+
+    def load(rank):
+        model, optimizer = trained(split_layers, dist.new_subgroups(2)[0], 9)
+        state = optimizer.state_dict()
+        with fp8_warnings() as warned:
+            dcp.load(state, checkpoint_id=tmp_path)
+        assert_same(state["state"], saved[rank % 2])
+        assert warned == []
+
+    saved = on_ranks(2, save)
+    on_ranks(4, load)
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_an_optimizers_state_of_other_shapes(build, tmp_path):
+    def stepped(seed):
+        model, _ = trained(build, dist.group.WORLD, seed)
+        optimizer = torch.optim.Adafactor(model.parameters())
+        for _ in range(1 + seed):
+            optimizer.step()
+        return model, optimizer
+
+    def run(rank):
+        dcp.save(state_of(*(saved := stepped(rank))), checkpoint_id=tmp_path)
+        dcp.load(state_of(*(loaded := stepped(9))), checkpoint_id=tmp_path)
+        assert_same(loaded[1].state_dict()["state"], saved[1].state_dict()["state"])
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_shards_that_the_user_describes_or_gathers_load_at_another_size(gathers, tmp_path):
+    def state_with(layer):
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        state = layer.state_dict()
+        for key in ("weight", "bias"):
+            shard = DTensor.from_local(state[key], mesh, [Shard(0)])
+            state[key] = shard.full_tensor() if gathers else shard
+        return state
+
+    def save(_):
+        layers = train(split_layers(dist.group.WORLD))
+        keys = dcp.save(state_with(layers[0]), checkpoint_id=tmp_path).state_dict_metadata
+        assert keys.keys() == {"weight", "bias", "_extra_state"}
+        return live_values(layers[0])
+
+    expected, whole = on_ranks(2, save)[0], te.Linear(16, 64, device="cpu")
+    dcp.load(whole.state_dict(), checkpoint_id=tmp_path)
+    assert_same(live_values(whole), expected)
+
+
+def test_a_norm_in_the_shape_of_a_split_bias_loads_alone(tmp_path):
+    def save(_):
+        layers = split_layers(dist.group.WORLD)
+        dcp.save({"norm": torch.ones(32), **layers.state_dict()}, checkpoint_id=tmp_path)
+
+    on_ranks(2, save)
+    dcp.load(state := {"norm": torch.zeros(32)}, checkpoint_id=tmp_path)
+    assert state["norm"].all()
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_through_one_file(build, tmp_path):
+    def run(rank):
+        saved, loaded = (trained(build, dist.group.WORLD, seed)[0] for seed in (rank, 9))
+        dcp.save(saved.state_dict(), checkpoint_id=tmp_path / "dcp")
+        dcp_to_torch_save(tmp_path / "dcp", file := tmp_path / f"{rank}.pt")
+        loaded.load_state_dict(torch.load(file))
+        assert_same(dict(loaded.state_dict()), dict(saved.state_dict()))
+
+    on_ranks(2, run)
+
+
+class OwnLookup(dcp.DefaultSavePlanner):
+    def resolve_data(self, item):
+        return self.transform_object(item, self.state_dict[item.index.fqn])
+
+
+@pytest.mark.parametrize("planner", [OwnLookup(), OwnLookup(flatten_state_dict=False)])
+def test_experts_that_differ_in_one_value_under_a_frameworks_planner(planner, tmp_path):
+    def run(rank):
+        saved, loaded = (trained(experts, None, seed)[0] for seed in (0, 9))
+        saved.weight1.data[3, 5] = rank
+        dcp.save(saved.state_dict(), checkpoint_id=tmp_path, planner=planner)
+        dcp.load(loaded.state_dict(), checkpoint_id=tmp_path)
+        assert_same(dict(loaded.state_dict()), dict(saved.state_dict()))
+
+    on_ranks(2, run)
+
+
+def test_experts_in_saving_processes_under_a_frameworks_planner(tmp_path):
+    def run(rank):
+        # The saving processes meet here.
+        os.environ["MASTER_ADDR"] = "127.0.0.1"
+        saved = trained(experts, None, rank)
+        options = {"planner": OwnLookup(), "async_checkpointer_type": AsyncCheckpointerType.PROCESS}
+        dcp.async_save(state_of(*saved), checkpoint_id=tmp_path, **options).result()
+        assert_loads(trained(experts, None, 9), tmp_path, values_of(*saved))
+
+    on_ranks(2, run)
+
+
+def test_shards_that_a_checkpoint_cannot_hold_are_reported(tmp_path):
+    def run(rank):
+        pair, alone = dist.new_group([0, 1]), dist.new_group([0])
+        state = trained(experts, None, rank)[0].state_dict()
+        # A state dict may outlive its model.
+        gc.collect()
+        layers = te.Linear(32, 256, parallel_mode="column", tp_group=dist.group.WORLD, device="cpu")
+        with fp8_warnings() as warned:
+            dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path / "hf")))
+            if rank < 2:
+                dcp.save(state, checkpoint_id=tmp_path / "pair", process_group=pair)
+            if rank == 0:
+                dcp.save(layers.state_dict(), checkpoint_id=tmp_path / "tp", process_group=alone)
+            dist.barrier()
+            dcp.load(state, checkpoint_id=tmp_path / "pair")
+        if rank == 1:
+            with pytest.raises(dcp.CheckpointException, match="lacks the shard tp1of4"):
+                dcp.load(layers.state_dict(), checkpoint_id=tmp_path / "tp", no_dist=True)
+        return [("safetensors" in text, "the 2 ranks" in text) for text in warned]
+
+    assert on_ranks(4, run) == [[(True, False)], [], [(False, True)], [(False, True)]]
+
+
+def test_a_group_that_is_not_set_yet_is_named_as_the_fix(tmp_path):
+    def run(rank):
+        layers = [te.Linear(16, 32, parallel_mode="column", tp_size=2, device="cpu") for _ in "ab"]
+        layers[0].set_tensor_parallel_group(dist.group.WORLD)
+        dcp.save(layers[0].state_dict(), checkpoint_id=tmp_path)
+        del layers[0]
+        gc.collect()
+        with pytest.raises(dcp.CheckpointException, match="call set_tensor_parallel_group"):
+            dcp.load(layers[0].state_dict(), checkpoint_id=tmp_path)
+
+    on_ranks(2, run)
+
+
+def test_experts_on_another_number_of_ranks_warn(tmp_path):
+    def save(rank):
+        saved = trained(experts, None, rank)
+        dcp.save(state_of(*saved), checkpoint_id=tmp_path)
+
+    on_ranks(2, save)
+    with pytest.warns(te.InexactResumeWarning, match="'model.weight0' differed between the 2"):
+        dcp.load(state_of(*trained(experts, None, 9)), checkpoint_id=tmp_path)
+
+
+def test_keys_of_the_users_own_still_work(tmp_path):
+    def run(rank):
+        saved, loaded = (trained(split_layers, dist.group.WORLD, seed) for seed in (rank, 9))
+        dcp.save({f"tp{rank}": state_of(*saved)}, checkpoint_id=tmp_path)
+        dcp.load({f"tp{rank}": state_of(*loaded)}, checkpoint_id=tmp_path)
+        assert_same(values_of(*loaded), values_of(*saved))
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_the_sharded_tensors_of_fsdp1_pass_unread(build, tmp_path):
+    def run(rank):
+        spec = ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
+        model, optimizer = trained(build, dist.group.WORLD, rank)
+        state = state_of(model, optimizer)
+        state["model"]["sharded"] = state["model"]["0.sharded"] = sharded_tensor.ones(spec, 16, 16)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            dcp.save(state, checkpoint_id=tmp_path)
+            dcp.load(state, checkpoint_id=tmp_path)
+        places = {f"{warning.filename}:{warning.lineno}" for warning in caught}
+        assert [place for place in places if "transformer_engine/pytorch" in place] == []
+
+    on_ranks(2, run)
+
+
+def test_copies_and_what_is_not_ours_are_stored_as_on_stock(tmp_path):
+    class Sharded(torch.Tensor):
+        """Tells DCP of its shards itself, as a CheckpointableTensor does."""
+
+        def __create_write_items__(self, fqn, _):
+            return shard.__create_write_items__(fqn, shard)
+
+        def __get_tensor_shard__(self, _):
+            return shard.to_local()
+
+    def run(rank):
+        nonlocal shard
+        values = torch.full((16, 16), float(rank))
+        shard = DTensor.from_local(values, init_device_mesh("cpu", (2,)), [Shard(0)])
+        state = state_of(*trained(experts, None, 0))
+        state |= {"state": {"mine": torch.full((3, 3), rank)}, "own": values.as_subclass(Sharded)}
+        keys = dcp.save(state, checkpoint_id=tmp_path).state_dict_metadata
+        assert "own" in keys and not any("@" in key for key in keys)
+
+    shard = None
+    on_ranks(2, run)

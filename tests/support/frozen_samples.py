@@ -1,0 +1,29 @@
+"""The checkpoints in data/, which real releases wrote."""
+
+from pathlib import Path
+
+import torch
+import transformer_engine.pytorch as te
+
+DATA = Path(__file__).parents[1] / "pytorch/checkpointing/data"
+
+
+def recorded_model():
+    """The model that the checkpoints in data/ were saved from."""
+    return torch.nn.Sequential(
+        te.Linear(32, 32, device="cpu"),
+        te.LayerNormMLP(32, 32, device="cpu"),
+        te.ops.Sequential(te.ops.BasicLinear(32, 32, device="cpu")),
+    )
+
+
+def picklable_model():
+    """The model of the whole-model pickles. The default initialisers cannot be pickled."""
+    linear = te.Linear(16, 16, device="cpu", bias=False, init_method=torch.nn.init.normal_)
+    return torch.nn.Sequential(linear, te.ops.BasicLinear(16, 16, device="cpu"))
+
+
+def tensor_parallel_model():
+    """The model of the checkpoint with tensor-parallel shards."""
+    group = torch.distributed.group.WORLD
+    return te.Linear(16, 32, parallel_mode="column", tp_group=group, device="cpu")

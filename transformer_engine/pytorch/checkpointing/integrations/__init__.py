@@ -1,0 +1,1 @@
+"""The wraps of PyTorch, and what trainers need beyond them."""

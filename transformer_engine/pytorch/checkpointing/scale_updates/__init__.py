@@ -1,0 +1,1 @@
+"""Keep a resumed layer in step with the updates of its scales."""
