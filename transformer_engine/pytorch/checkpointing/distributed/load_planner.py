@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import io
 import threading
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,8 +21,7 @@ from torch.distributed.checkpoint.metadata import (
 from ..format.forms import decode, is_tensor_form, is_wrapped, no_state, to_tensor
 from ..format.layout import EXTRA_STATE, Layout
 from ..format.state import ALL_KEYS, ExtraStateError, check_size, damaged, ranks_in_job, this_rank
-from ..layers import fp8_weights
-from ..layers.fp8_weights import Pieces, address, is_quantized, local
+from ..layers.fp8_weights import address
 from ..layers.layer_state import LayerState, Load, living_layers
 from ..state_dict.entry import (
     DictEntry,
@@ -35,7 +33,8 @@ from ..state_dict.entry import (
     live_links,
 )
 from ..state_dict.state_dicts import has_own_extra_state, merged_state
-from ..warnings import OTHER_RANKS, ROUNDED_WEIGHTS, warn_once
+from ..warnings import OTHER_RANKS, warn_once
+from .quantized_weights import WeightLoad
 from .tensor_parallel import Shards
 
 # torchtitan casts every tensor when it exports a model, and these hold a byte without loss.
@@ -47,6 +46,7 @@ class _Reading:
     """One load."""
 
     layout: Layout
+    quantized: WeightLoad
     # For warnings, which each load gives anew.
     identity: object = dataclasses.field(default_factory=object)
     thread: int = dataclasses.field(default_factory=threading.get_ident)
@@ -54,10 +54,6 @@ class _Reading:
     sources: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     # By the checkpoint's key: the tensor to read into, or the object that has been read.
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # By key: the pieces of FP8 weights, and the whole ones that are to be cast with loaded scales.
-    pieces: dict[str, Pieces] = dataclasses.field(default_factory=lambda: defaultdict(dict))
-    to_cast: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
-    rounded: str = ""
     weights: set[str] = dataclasses.field(default_factory=set)
     unread: set[ReadItem] = dataclasses.field(default_factory=set)
 
@@ -87,7 +83,8 @@ class TELoadPlanner(DefaultLoadPlanner):
         metadata = self.metadata
         assert metadata is not None
         stored = metadata.state_dict_metadata
-        reading = self._reading = _Reading(Layout.read(stored, metadata.planner_data))
+        layout = Layout.read(stored, metadata.planner_data)
+        reading = self._reading = _Reading(layout, WeightLoad(self.state_dict, metadata))
         shards = Shards() if reading.layout.shards else None
 
         # The default plan is made from metadata in which every key has what is meant for it.
@@ -122,7 +119,7 @@ class TELoadPlanner(DefaultLoadPlanner):
             reading.values[source] = _buffer(source, stored[source])
         wanted = {key: v for key, v in reading.values.items() if v is None or v.numel()}
         items += create_default_local_load_plan(wanted, metadata).items
-        return dataclasses.replace(plan, items=items)
+        return dataclasses.replace(plan, items=reading.quantized.plan_reads(items))
 
     def _sources(self, key: str, value: object, layout: Layout, shards: Shards | None) -> list[str]:
         """The checkpoint's keys for a value: one, or every rank's if this job has other ranks."""
@@ -159,23 +156,15 @@ class TELoadPlanner(DefaultLoadPlanner):
         key = read_item.dest_index.fqn
         if self._reading and key in self._reading.values:
             return self._reading.values[key]
-        if self._reading and is_quantized(self.state_dict.get(key)):
-            piece = torch.empty(read_item.lengths, dtype=self.state_dict[key].dtype, device="meta")
-            return piece.as_subclass(_Piece)
-        return super().resolve_tensor(read_item)
+        buffer = self._reading.quantized.resolve_tensor(read_item) if self._reading else None
+        return super().resolve_tensor(read_item) if buffer is None else buffer
 
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
         key, reading = read_item.dest_index.fqn, self._reading
-        if reading and isinstance(tensor, _Piece):
-            weight, pieces = local(self.state_dict[key]), reading.pieces[key]
-            pieces[tuple(read_item.dest_offsets)] = tensor.content
-            if sum(piece.numel() for piece in pieces.values()) >= weight.numel():
-                is_exact, values = fp8_weights.write_pieces(weight, reading.pieces.pop(key))
-                reading.rounded = reading.rounded if is_exact else key
-                if values is not None:
-                    reading.to_cast[key] = values
-        elif not reading or key not in reading.values:
+        if not reading or key not in reading.values:
             super().commit_tensor(read_item, tensor)
+        if reading:
+            reading.quantized.after_commit(read_item)
         self._note_read(read_item)
 
     def _note_read(self, read_item: ReadItem | None) -> None:
@@ -202,31 +191,21 @@ class TELoadPlanner(DefaultLoadPlanner):
             if (link := links[key]) and value is not None:
                 with_state.add(id(link.module()))
 
-        # DCP has written the weights before their scales were here.
         load, keys = Load(has_weights=True), {address(flat.get(k)): k for k in reading.weights}
         keys.pop(0, None)
         for module in living_layers() if keys else ():
             own: LayerState = module._fp8_state()
             key = keys.get(address(first_parameter(module)), "")
-            if id(module) in with_state:
-                with own.casting_weights(), torch.no_grad():
-                    for weight in fp8_weights.fp8_parameters(module):
-                        values = reading.to_cast.pop(keys.get(address(weight), ""), None)
-                        if values is not None:
-                            local(weight).quantize_(values.to(weight.device))  # type: ignore[attr-defined]
-            elif key and not has_own_extra_state(module):
+            if id(module) not in with_state and key and not has_own_extra_state(module):
                 own.status.name = key.rpartition(".")[0]
                 own.note_load_without_state(load)
         for link in filter(None, links.values()):
             if id(link.module()) not in with_state:
                 link.module()._fp8_state().note_load_without_state(load)
 
-        if reading.rounded:
-            cause = "their shards had different scales"
-            warn_once(ROUNDED_WEIGHTS, reading.rounded, cause, at=reading.identity)
-        for key in reading.to_cast if any(value is not None for value in loaded.values()) else ():
-            if fp8_weights.has_delayed_scale(flat[key]) and not live:
-                warn_once(ROUNDED_WEIGHTS, key, "they are cast before their scales are loaded")
+        has_state = any(value is not None for value in loaded.values())
+        layers = [module for module in living_layers() if id(module) in with_state]
+        reading.quantized.finish(layers, state_comes_later=has_state and not live)
 
     def _value(self, key: str, sources: list[str], reading: _Reading) -> object:
         """The state for a key, or None if the checkpoint has none."""
@@ -262,20 +241,6 @@ class TELoadPlanner(DefaultLoadPlanner):
             entry.is_absent = False
         else:
             entry.replace(to_tensor(decode(value)))
-
-
-class _Piece(torch.Tensor):
-    """A part of an FP8 weight, with no memory. It keeps what a storage reader copies into it."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    content: torch.Tensor
-
-    def detach(self) -> _Piece:
-        return self
-
-    def copy_(self, other: torch.Tensor, *_: object, **__: object) -> _Piece:  # type: ignore[override]
-        self.content = other
-        return self
 
 
 def _entries_in(value: object) -> list[object]:

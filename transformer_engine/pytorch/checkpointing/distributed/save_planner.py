@@ -15,7 +15,6 @@ from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan, WriteItem
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
 from torch.distributed.tensor import DTensor
 
-from ...tensor.grouped_tensor import GroupedTensor
 from ..format.forms import decode, is_tensor_form, to_tensor
 from ..format.layout import EXTRA_STATE, SAVERS_KEY, rank_suffix
 from ..format.state import ExtraStateError, FP8State, ranks_in_job, this_rank
@@ -23,6 +22,7 @@ from ..layers.fp8_weights import is_quantized, local
 from ..layers.layer_state import living_layers
 from ..state_dict.entry import edited, for_dcp, groups_in, live_links, suffix_of
 from ..warnings import SAFETENSORS, warn_once
+from . import quantized_weights
 from .tensor_parallel import Shards
 
 # The ranks compare a checksum of about so many values of each tensor that may be a shard.
@@ -40,22 +40,11 @@ def before_staging(state_dict: Any) -> Any:
     has_shards = any(map(suffix_of, values)) and Shards().are_in(values)
 
     def change(value: object) -> dict[str, object] | None:
-        if isinstance(value, torch.Tensor) and isinstance(local(value), GroupedTensor):
-            return {"": _ungrouped(value)}
+        if (weight := quantized_weights.for_saving(value)) is not value:
+            return {"": weight}
         return None if (content := for_dcp(value, live, has_shards)) is None else {"": content}
 
     return edited(state_dict, change)
-
-
-def _ungrouped(weight: torch.Tensor) -> torch.Tensor:
-    """A stager takes a GroupedTensor for a plain one, and copies none of its values."""
-    grouped: GroupedTensor = local(weight)
-    plain = grouped.cpu() if grouped.quantizer else grouped.rowwise_data.view(grouped.shape)
-    if not isinstance(weight, DTensor):
-        return plain.detach()
-    weight = weight.detach()
-    weight._local_tensor = plain.detach()  # type: ignore[attr-defined]
-    return weight
 
 
 def own_keys(flat: Mapping[str, object], writes_safetensors: bool) -> dict[int, dict[str, object]]:

@@ -30,6 +30,7 @@ from torch.distributed.pipelining import schedules
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..distributed import quantized_weights
 from ..distributed.load_planner import TELoadPlanner
 from ..distributed.save_planner import (
     Job,
@@ -42,11 +43,9 @@ from ..distributed.save_planner import (
 from ..format.forms import to_tensor
 from ..format.layout import EXTRA_STATE
 from ..format.state import ranks_in_job
-from ..layers import fp8_weights
-from ..layers.layer_state import before_optimizer_step, layers, living_layers
+from ..layers.layer_state import before_optimizer_step, layers
 from ..state_dict.entry import Entry, Saving, edited, entry_in, suffix_of
 from ..state_dict.state_dicts import has_own_extra_state
-from ..warnings import ROUNDED_WEIGHTS, warn_once
 from .trainers import check_resume, without_trace
 
 PLANNERS_ENV = "NVTE_USE_DCP_PLANNERS"
@@ -170,7 +169,7 @@ def _stage(original: Original, arguments: Arguments) -> object:
     ours: list[object] = []
 
     def take(value: object) -> dict[str, object] | None:
-        if suffix_of(value) is None and not fp8_weights.is_quantized(value):
+        if suffix_of(value) is None and not quantized_weights.needs_own_staging(value):
             return None
         ours.append(value)
         return {"": _HELD_BACK}
@@ -179,8 +178,14 @@ def _stage(original: Original, arguments: Arguments) -> object:
         return {"": next(copies)} if value is _HELD_BACK else None
 
     staged = original(**arguments | {"state_dict": edited(arguments["state_dict"], take)})
-    copies = iter(StateDictStager().stage(ours))  # type: ignore[arg-type]
+    copies = map(_staged, ours)
     return edited(staged, put_back) if ours else staged
+
+
+def _staged(value: Any) -> object:
+    if quantized_weights.needs_own_staging(value):
+        return quantized_weights.staged(value)
+    return StateDictStager().stage([value])[0]  # type: ignore[arg-type,index]
 
 
 # The stager hands a string on as it is.
@@ -209,10 +214,7 @@ def _gather(original: Original, arguments: Arguments) -> object:
             merged = merge_waiting_amaxes(state_dict)
             entries = {key: to_tensor(state).as_subclass(Entry) for key, state in merged.items()}
             state_dict = state_dict | entries
-        for key, value in shards.items():
-            if fp8_weights.is_quantized(value):
-                if not fp8_weights.survives_dequantizing(fp8_weights.local(value)):
-                    warn_once(ROUNDED_WEIGHTS, key, "a full state dict loses their scales")
+        state_dict = quantized_weights.before_gather(state_dict)
     return original(**arguments | {"state_dict": state_dict})
 
 
@@ -224,24 +226,17 @@ def _set_model_state(original: Original, arguments: Arguments) -> object:
         if not has_own_extra_state(module):
             for key in model_state._get_fqns(model, f"{name}.{EXTRA_STATE}".lstrip(".")):
                 state_dict.setdefault(key, model_state._EXTRA_STATE())
-    with_fp8_weights = [m._fp8_state() for m in ours.values() if fp8_weights.fp8_parameters(m)]
-    if not (info.broadcast_from_rank0 and with_fp8_weights):
+    if not (info.broadcast_from_rank0 and quantized_weights.needs_state_first(ours.values())):
         return original(**arguments)
     states = {key: value for key, value in state_dict.items() if EXTRA_STATE in key}
     original(model, states, dataclasses.replace(info, strict=False))
-    with contextlib.ExitStack() as casts:
-        for own in with_fp8_weights:
-            casts.enter_context(own.casting_weights())
+    with quantized_weights.receiving_broadcast(ours.values()):
         return original(**arguments)
 
 
 def _initialise_optimizer(original: Original, arguments: Arguments) -> object:
     """PyTorch does that with a step, which would cast loaded FP8 weights again."""
-    optimizer = arguments["optim"]
-    loaded = [] if optimizer.state else [m for m in living_layers() if m._fp8_status.clock]
-    own = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-    weights = [w for module in loaded for w in fp8_weights.fp8_parameters(module) if id(w) in own]
-    with fp8_weights.unchanged(weights):
+    with quantized_weights.unchanged_by(arguments["optim"]):
         return original(**arguments)
 
 
