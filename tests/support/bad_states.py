@@ -30,7 +30,7 @@ def with_recipe(**fields):
 
 
 BAD_STATES = {
-    "newer version in a dict": (lambda state: {**state, "version": 2}, "newer format version"),
+    "newer version in a dict": (lambda state: {**state, "version": 3}, "newer format version"),
     "half scale": (changed(scale_fwd=torch.ones(3).half()), "dtype torch.float16"),
     "list scale": (changed(scale_fwd=[1.0, 1.0, 1.0]), "not a dense tensor"),
     "meta scale": (changed(scale_fwd=torch.ones(3, device="meta")), "not a dense tensor"),

@@ -86,7 +86,7 @@ def test_the_old_form_can_be_saved_and_loads(in_bytes_io, monkeypatch):
 
 
 def test_a_newer_format_is_refused():
-    state = {**train(MODULES["Linear"]()).get_extra_state(), "version": 2}
+    state = {**train(MODULES["Linear"]()).get_extra_state(), "version": 3}
     with pytest.raises(te.ExtraStateError, match="newer format"):
         MODULES["Linear"]().set_extra_state(state)
 

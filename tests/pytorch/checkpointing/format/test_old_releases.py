@@ -145,7 +145,7 @@ def test_a_stateless_custom_recipe_needs_no_opt_in():
 def test_a_function_in_the_recipe_needs_the_opt_in(monkeypatch):
     content = {"recipe": CUSTOM_RECIPE, **recorded("mlp"), "extra_fp8_variables": EXTRA}
     state, module = from_gpu(pickled, content), MODULES["LayerNormMLP"]()
-    with pytest.raises(te.ExtraStateError, match=f"'cpu_training.delayed_request'.*{OPT_IN}"):
+    with pytest.raises(te.ExtraStateError, match=f"cpu_training.delayed_request'.*{OPT_IN}"):
         module.set_extra_state(state)
     monkeypatch.setenv(OPT_IN, "1")
     module.set_extra_state(state)

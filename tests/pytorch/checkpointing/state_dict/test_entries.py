@@ -153,7 +153,7 @@ def test_tree_map_reaches_the_tensors_of_the_dict_form():
     version, state = state_of(train(MODULES["Linear"]()), "dict")["_extra_state"]
     doubled = _pytree.tree_map_only(torch.Tensor, lambda t: 2 * t, state)
     assert_same([doubled[key] for key in TENSOR_KEYS], [2 * state[key] for key in TENSOR_KEYS])
-    assert version == doubled["version"] == 1
+    assert version == doubled["version"] == 2
 
 
 @every_form

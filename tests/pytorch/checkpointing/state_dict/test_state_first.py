@@ -25,7 +25,7 @@ from support.cpu_training import (
 
 BAD_VALUES = {
     **BAD_STATES,
-    "newer version": (lambda state: (2, state), "newer format version.*Upgrade"),
+    "newer version": (lambda state: (3, state), "newer format version.*Upgrade"),
     "version is text": (lambda state: ("1", state), "format version is '1'"),
     "no dict": (lambda state: (1, None), "NoneType in place of a dict"),
     "text": (lambda state: "state", "a str is not a form"),

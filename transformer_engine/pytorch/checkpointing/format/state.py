@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import reprlib
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,14 +15,16 @@ import torch.distributed as dist
 
 from ....common.recipe import DelayedScaling, Format, Recipe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# The dict form has this key in a file, and not where `get_extra_state` has returned it.
+CHECKSUM_KEY = "checksum"
 # For each direction: the key of its scales, and the key of its amax history.
 TENSOR_KEYS = {"fwd": ("scale_fwd", "amax_history_fwd"), "bwd": ("scale_bwd", "amax_history_bwd")}
 # What `RecipeState` calls each direction.
 MODES = {"fwd": "forward", "bwd": "backward"}
 # A GroupedLinear with 1024 experts and the default history length has 20 MiB.
 MAX_STATE_BYTES = 256 * 2**20
-# Stands for a function in a recipe. The live recipe supplies the function itself.
+# A function in a recipe is saved as this text. After a load, the live recipe supplies the function.
 CALLABLE = "<callable>"
 
 Tensors = dict[str, torch.Tensor]
@@ -30,6 +32,7 @@ Tensors = dict[str, torch.Tensor]
 Values = dict[str, Any]
 
 _NONE = type(None)
+# The types that each key may have. An optional key is left out of a state where it is None.
 _REQUIRED_FIELDS = {
     "module": (str, _NONE),
     "recipe": (dict,),
@@ -47,6 +50,8 @@ _OPTIONAL_FIELDS = {
     "discarded": (bool, _NONE),
     "weight_scale_inv": (tuple, list, _NONE),
 }
+# This package always writes these keys. A writer that does not track them leaves them out.
+_DEFAULTS = {"missed_updates": (0, 0), "per_rank": False}
 _RECIPE_FIELDS = {
     "name": (str,),
     "margin": (int, float),
@@ -59,7 +64,7 @@ _RECIPE_FIELDS = {
     "fp8_mha": (bool,),
 }
 _ALL_TENSOR_KEYS = (*TENSOR_KEYS["fwd"], *TENSOR_KEYS["bwd"])
-ALL_KEYS = {"version", *_REQUIRED_FIELDS, *_OPTIONAL_FIELDS, *_ALL_TENSOR_KEYS}
+ALL_KEYS = {"version", CHECKSUM_KEY, *_REQUIRED_FIELDS, *_OPTIONAL_FIELDS, *_ALL_TENSOR_KEYS}
 
 
 class ExtraStateError(RuntimeError):
@@ -85,14 +90,16 @@ class FP8State:
     recipe: Values
     # The forward and backward updates that it is behind by, or None if it takes no part in them.
     missed_updates: tuple[int, ...] | None
+    # The number of ranks in the job that saved it.
     world_size: int
-    # Whether other ranks may have held other values, and whether this copy suits every rank anyway.
+    # Whether other ranks may have held other values.
     may_differ: bool
+    # Whether the checkpoint gives each rank the copy that suits it, although they may differ.
     per_rank: bool
     tensors: Tensors
     # The rank that saved it, if the ranks may differ.
     rank: int | None = None
-    # The arguments of a range of ranks that had the same values all the same: its amax group.
+    # The ranks of its amax group, which held the same values, as the arguments of a `range`.
     same_on: tuple[int, ...] | None = None
     # Whether it was taken inside an autocast, whose end was to update it.
     update_is_due: bool | None = None
@@ -107,43 +114,57 @@ class FP8State:
 
     @classmethod
     def from_dict(cls, saved: Values) -> FP8State:
-        """Undo `to_dict`."""
+        """Build a state from a dict that `to_dict` has made. Use `validate` for any other dict."""
         fields = {name: saved.get(name) for name in (*_REQUIRED_FIELDS, *_OPTIONAL_FIELDS)}
         return cls(**fields, tensors=tensors_in(saved))  # type: ignore[arg-type]
 
     def plain_values(self) -> Values:
-        """Everything but the tensors."""
+        """Return the keys of `to_dict` that do not hold a tensor."""
         values: Values = {"version": FORMAT_VERSION}
-        for name, value in vars(self).items():
-            if name in _REQUIRED_FIELDS or (value is not None and name != "tensors"):
+        for name in _REQUIRED_FIELDS:
+            values[name] = getattr(self, name)
+        for name in _OPTIONAL_FIELDS:
+            value = getattr(self, name)
+            if value is not None:
                 values[name] = value
         values["recipe"] = dict(self.recipe)
         return values
 
     def to_dict(self) -> Values:
-        """What `get_extra_state` returns."""
+        """Return the dict that `get_extra_state` gives. It shares this state's tensors."""
         return self.plain_values() | self.tensors
 
     def has_waiting_amaxes(self, ignored_slots: Container[int] = ()) -> bool:
-        """Whether row 0 of a history holds amaxes that have not been reduced across ranks yet."""
-        for direction, (_, key) in TENSOR_KEYS.items():
-            row = self.tensors[key].cpu().numpy()[0].tolist() if key in self.tensors else ()
-            ignored = ignored_slots if direction == "fwd" else ()
-            if any(row) and any(amax for slot, amax in enumerate(row) if slot not in ignored):
-                return True
-        return False
+        """Whether row 0 of a history holds amaxes that have not been reduced across ranks yet.
+
+        `ignored_slots` are the forward slots that do not count, because every rank has the same
+        amax there.
+        """
+        if any(self._waiting_amaxes("bwd")):
+            return True
+        forward = self._waiting_amaxes("fwd")
+        return any(amax and slot not in ignored_slots for slot, amax in enumerate(forward))
+
+    def _waiting_amaxes(self, direction: str) -> list[float]:
+        _, history_key = TENSOR_KEYS[direction]
+        if history_key not in self.tensors:
+            return []
+        return self.tensors[history_key].cpu().numpy()[0].tolist()
 
     def is_this_ranks(self) -> bool:
         """Whether the ranks may have differed, and the rank with this number saved it."""
-        return self.may_differ and (self.rank, self.world_size) == (this_rank(), ranks_in_job())
+        return self.may_differ and self.rank == this_rank() and self.world_size == ranks_in_job()
 
     def may_be_another_ranks(self) -> bool:
-        """Whether the ranks may have differed, and nothing vouches for this copy."""
-        if not self.may_differ or self.world_size == 1:
+        """Whether this rank may have held other values than these when they were saved."""
+        if not self.may_differ or self.world_size == 1 or self.per_rank:
             return False
-        if self.world_size == ranks_in_job() and this_rank() in range(*self.same_on or (0,)):
-            return False
-        return not self.per_rank and not self.is_this_ranks()
+        was_in_its_amax_group = (
+            self.same_on is not None
+            and self.world_size == ranks_in_job()
+            and this_rank() in range(*self.same_on)
+        )
+        return not was_in_its_amax_group and not self.is_this_ranks()
 
 
 def this_rank() -> int:
@@ -178,13 +199,17 @@ def used_slots(tensors: Tensors, direction: str) -> torch.Tensor:
 
 
 def merge(one: FP8State, other: FP8State) -> FP8State:
-    """One state in which no value of either rank overflows: the larger amax, the smaller scale."""
-    first, second = one.tensors, other.tensors
-    shapes = [{key: [*t.shape] for key, t in tensors.items()} for tensors in (first, second)]
-    if shapes[0] != shapes[1]:
+    """Return a state in which no value of either rank overflows.
+
+    It has the larger of each two amaxes, the smaller of each two scales, and the plain values of
+    `one`.
+    """
+    first = one.tensors
+    second = other.tensors
+    if _shapes(first) != _shapes(second):
         raise ExtraStateError(
-            f"its ranks saved states of different shapes, {shapes[0]} and {shapes[1]}, which cannot"
-            " be merged. Resume on the ranks that saved it."
+            f"its ranks saved states of different shapes, {_shapes(first)} and {_shapes(second)},"
+            " which cannot be merged. Resume on the ranks that saved it."
         )
     merged = dict(first)
     for direction in slot_counts(first):
@@ -197,6 +222,10 @@ def merge(one: FP8State, other: FP8State) -> FP8State:
     return dataclasses.replace(one, tensors=merged)
 
 
+def _shapes(tensors: Tensors) -> dict[str, list[int]]:
+    return {key: list(tensor.shape) for key, tensor in tensors.items()}
+
+
 def recipe_name(recipe: Recipe) -> str:
     """The name of a recipe's class, or of the stateful class that it extends."""
     if recipe.delayed():
@@ -205,8 +234,9 @@ def recipe_name(recipe: Recipe) -> str:
 
 
 def describe_recipe(recipe: DelayedScaling) -> Values:
-    """The settings of a recipe."""
-    amax_algo, scale_algo = recipe.amax_compute_algo, recipe.scaling_factor_compute_algo
+    """The settings of a recipe as plain values, with `CALLABLE` in place of its functions."""
+    amax_algo = recipe.amax_compute_algo
+    scale_algo = recipe.scaling_factor_compute_algo
     return {
         "margin": recipe.margin,
         "fp8_format": recipe.fp8_format.name,
@@ -222,7 +252,8 @@ def describe_recipe(recipe: DelayedScaling) -> Values:
 
 def build_recipe(description: Values) -> DelayedScaling:
     """A recipe with the described settings, and defaults in place of its functions."""
-    settings = {k: v for k, v in description.items() if k != "name" and v != CALLABLE}
+    settings = {name: value for name, value in description.items() if value != CALLABLE}
+    settings.pop("name", None)
     try:
         settings["fp8_format"] = Format[settings.get("fp8_format", "HYBRID")]
         return DelayedScaling(**settings)
@@ -256,63 +287,103 @@ def check_size(size: int) -> None:
 
 
 def validate(saved: Values) -> FP8State:
-    """Return the checked state in a dict, on the CPU. It may share tensors with the dict."""
+    """Return the state in a dict, on the CPU, or raise `ExtraStateError` if it is not valid.
+
+    The state may share tensors with the dict. Keys that the format does not have are ignored.
+    """
     check_version(saved.get("version"))
-    for fields, default in ((_REQUIRED_FIELDS, ...), (_OPTIONAL_FIELDS, None)):
-        for key, types in fields.items():
-            if not isinstance(saved.get(key, default), types):
-                raise damaged(f"{key} is missing, or has the wrong type")
+    saved = _DEFAULTS | saved
+    _check_types(saved)
     state = FP8State.from_dict(saved)
-    state.recipe, state.tensors = dict(state.recipe), checked_tensors(saved)
-    if "name" not in state.recipe:
-        raise damaged("its recipe has no name")
-    for key, value in state.recipe.items():
-        if not isinstance(value, _RECIPE_FIELDS.get(key, ())):
-            raise damaged(f"its recipe has an unknown or mistyped {reprlib.repr(key)}")
+    state.tensors = checked_tensors(saved)
+    state.recipe = _checked_recipe(state.recipe)
+    # JSON has turned tuples into lists.
     if state.missed_updates is not None:
-        missed = state.missed_updates = tuple(state.missed_updates)
-        if len(missed) != 2 or not all(isinstance(n, int) and n >= 0 for n in missed):
-            raise damaged("missed_updates is not two counts")
+        state.missed_updates = _checked_missed_updates(state.missed_updates)
     if state.same_on is not None:
-        ranks = state.same_on = tuple(state.same_on)
-        if len(ranks) != 3 or not all(isinstance(n, int) for n in ranks) or not ranks[2]:
-            raise damaged("same_on is not a range of ranks")
+        state.same_on = _checked_range(state.same_on)
     if state.weight_scale_inv is not None:
-        state.weight_scale_inv = tuple(state.weight_scale_inv)
-        if not all(isinstance(n, float) and n > 0 for n in state.weight_scale_inv):
-            raise damaged("weight_scale_inv holds a value that is not positive")
+        state.weight_scale_inv = _checked_weight_scales(state.weight_scale_inv)
     if state.frozen not in (None, "always", "until_trained"):
         raise damaged(f"frozen is {reprlib.repr(state.frozen)}")
     return state
 
 
+def _check_types(saved: Values) -> None:
+    for key, types in _REQUIRED_FIELDS.items():
+        if key not in saved or not isinstance(saved[key], types):
+            raise damaged(f"{key} is missing, or has the wrong type")
+    for key, types in _OPTIONAL_FIELDS.items():
+        if not isinstance(saved.get(key), types):
+            raise damaged(f"{key} has the wrong type")
+
+
+def _checked_recipe(description: Values) -> Values:
+    if "name" not in description:
+        raise damaged("its recipe has no name")
+    for key, value in description.items():
+        if not isinstance(value, _RECIPE_FIELDS.get(key, ())):
+            raise damaged(f"its recipe has an unknown or mistyped {reprlib.repr(key)}")
+    return dict(description)
+
+
+def _checked_missed_updates(counts: Sequence[Any]) -> tuple[int, ...]:
+    are_counts = all(isinstance(count, int) and count >= 0 for count in counts)
+    if len(counts) != 2 or not are_counts:
+        raise damaged("missed_updates is not two counts")
+    return tuple(counts)
+
+
+def _checked_range(arguments: Sequence[Any]) -> tuple[int, ...]:
+    are_three_integers = len(arguments) == 3 and all(isinstance(n, int) for n in arguments)
+    if not are_three_integers or arguments[2] == 0:
+        raise damaged("same_on is not a range of ranks")
+    return tuple(arguments)
+
+
+def _checked_weight_scales(scales: Sequence[Any]) -> tuple[float, ...]:
+    if not all(isinstance(scale, float) and scale > 0 for scale in scales):
+        raise damaged("weight_scale_inv holds a value that is not positive")
+    return tuple(scales)
+
+
 def checked_tensors(saved: Mapping[str, Any]) -> Tensors:
-    """The scales and amax histories in a dict, on the CPU."""
-    tensors = tensors_in(saved)
+    """Return the scales and amax histories in a dict, on the CPU, or raise `ExtraStateError`."""
+    tensors = {key: _checked_floats(key, value) for key, value in tensors_in(saved).items()}
     if not tensors:
         raise damaged("it holds no scales")
-    for key, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout != torch.strided:
-            raise damaged(f"{key} is not a dense tensor with data")
-        if tensor.dtype != torch.float32:
-            raise damaged(f"{key} has dtype {tensor.dtype}, not torch.float32")
-        if tensor.requires_grad or not tensor.is_cpu:
-            check_size(tensor.nbytes)
-            tensors[key] = tensor.detach().cpu()
-    check_size(4 * sum(map(torch.Tensor.numel, tensors.values())))
+    check_size(sum(tensor.nbytes for tensor in tensors.values()))
     for scale_key, history_key in TENSOR_KEYS.values():
         if (scale_key in tensors) != (history_key in tensors):
             raise damaged(f"it has only one of {scale_key} and {history_key}")
         if scale_key in tensors:
-            slots, shape = tensors[scale_key].shape, tensors[history_key].shape
-            if len(shape) != 2 or slots != (shape[1],) or 0 in shape:
-                raise damaged(f"{history_key} has shape {[*shape]}, and {scale_key} {[*slots]}")
-    for key, tensor in tensors.items():
-        # argmin finds a NaN too. An overflow leaves NaN amaxes, but never such scales.
-        values = tensor.numpy()
-        least = values.flat[values.argmin()]
-        if values.ndim == 1 and not least > 0:
-            raise damaged(f"{key} holds a negative value or a NaN, or is zero")
-        if not least >= 0 and (values < 0).any():
-            raise damaged(f"{key} holds a negative value")
+            _check_direction(tensors, scale_key, history_key)
     return tensors
+
+
+def _checked_floats(key: str, value: object) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor) or value.is_meta or value.layout != torch.strided:
+        raise damaged(f"{key} is not a dense tensor with data")
+    if value.dtype != torch.float32:
+        raise damaged(f"{key} has dtype {value.dtype}, not torch.float32")
+    if value.is_cpu and not value.requires_grad:
+        return value
+    check_size(value.nbytes)
+    return value.detach().cpu()
+
+
+def _check_direction(tensors: Tensors, scale_key: str, history_key: str) -> None:
+    scales = tensors[scale_key].numpy()
+    history = tensors[history_key].numpy()
+    has_a_column_for_each_scale = history.ndim == 2 and scales.shape == history.shape[1:]
+    if not has_a_column_for_each_scale or history.size == 0:
+        raise damaged(
+            f"{history_key} has shape {list(history.shape)}, and {scale_key} {list(scales.shape)}"
+        )
+    # argmin is faster than min, and it too finds a NaN.
+    if not scales[scales.argmin()] > 0:
+        raise damaged(f"{scale_key} holds a negative value or a NaN, or is zero")
+    # An overflow leaves NaN amaxes. They are valid, but hide a negative value from argmin.
+    has_negative_or_nan = not history.flat[history.argmin()] >= 0
+    if has_negative_or_nan and (history < 0).any():
+        raise damaged(f"{history_key} holds a negative value")
