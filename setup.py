@@ -8,10 +8,10 @@ from pathlib import Path
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-from build_tools import assemble, pin, plan, preflight, toolchain
+from build_tools import assemble, pin, plan, preflight, stand_ins, toolchain
 from build_tools.errors import BuildError
 
-FORK_RELEASE = 4
+FORK_RELEASE = 5
 UPSTREAM = pin.read().version
 VERSION = f"{UPSTREAM}+dcp.{FORK_RELEASE}"
 
@@ -21,7 +21,9 @@ class Assemble(build_py):
 
     def run(self) -> None:
         assemble.write_package(pin.fetch_wheel(), Path(self.build_lib))
-        wheel.add_files(Path(self.build_lib, assemble.PACKAGE))
+        package = Path(self.build_lib, assemble.PACKAGE)
+        stand_ins.build(package)
+        wheel.add_files(package)
 
 
 try:
@@ -40,7 +42,9 @@ try:
         assemble.package_files(pin.fetch_wheel())
     # The wheel keeps Root-Is-Purelib, which upstream demands at import.
     tags = {
-        "python_tag": f"cp{sysconfig.get_config_var('py_version_nodot')}",
+        "python_tag": (
+            f"cp{sysconfig.get_config_var('py_version_nodot')}" if wheel.binary else "py3"
+        ),
         "plat_name": sysconfig.get_platform(),
     }
     # Metadata in the checkout itself would hide the installed package's from Python started there.
@@ -72,7 +76,7 @@ try:
                 "transformer_engine = te_lightning_callbacks:for_pytorch_lightning"
             ],
         },
-        options={"egg_info": {"egg_base": "build"}, "bdist_wheel": tags if wheel.binary else {}},
+        options={"egg_info": {"egg_base": "build"}, "bdist_wheel": tags},
         cmdclass={"build_py": Assemble},
     )
 except BuildError as error:

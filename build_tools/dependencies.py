@@ -17,7 +17,8 @@ UPSTREAMS = [
 ]
 # te-checkpoint reads and writes such files.
 OURS = ["safetensors"]
-TORCH = f"torch>={MIN_TORCH}"
+# NVIDIA's containers have pre-releases, and pip must not replace those.
+TORCH = f"torch>={MIN_TORCH}.0a0"
 NEED_TORCH = ("torch", "nvdlfw-inspect", "transformer_engine_torch")
 CURAND = "libcurand.so"
 

@@ -5,16 +5,13 @@ import inspect
 import os
 import re
 import shutil
-import subprocess
-import sys
 import sysconfig
 import tarfile
 from pathlib import Path
 
-from . import pin, switches, toolchain
+from . import cmake, pin, switches, toolchain
 from .editing import apply_all
 from .edits.packaging_only import EXTENSION_EDITS
-from .errors import BuildError
 from .progress import say
 from .stack import Stack
 
@@ -47,27 +44,22 @@ def fetch_inputs(stack: Stack) -> None:
 
 def build(stack: Stack) -> Path:
     """Compile the extension, and return the binary, which stays in build/ for the next time."""
-    binary, jobs = BUILDS / file_name(stack), switches.max_jobs()
+    binary = BUILDS / file_name(stack)
+    jobs = switches.max_jobs()
     folder = binary.with_suffix("")
     shutil.rmtree(folder, ignore_errors=True)
     say(
         f"compiling the extension for torch {stack.torch_version} with MAX_JOBS={jobs},"
         " which takes about three minutes on two cores"
     )
-    variables = {
-        "CMAKE_MAKE_PROGRAM": toolchain.program("ninja"),
-        # Otherwise one from the environment would add flags.
-        "CMAKE_BUILD_TYPE": "",
+    variables: dict[str, str | Path] = {
         "UPSTREAM_DIR": unpack_sources(folder),
         "CUDA_INCLUDE_DIRS": ";".join(map(str, toolchain.cuda_includes(stack))),
         **_python_variables(),
         **_torch_variables(),
         **switches.read(),
     }
-    cmake = toolchain.program("cmake")
-    definitions = [f"-D{name}={value}" for name, value in variables.items()]
-    _run(cmake, "-G", "Ninja", "-S", pin.ROOT, "-B", folder, *definitions)
-    _run(cmake, "--build", folder, "--parallel", str(jobs))
+    cmake.build("The extension", pin.ROOT, folder, variables, report=say)
     (folder / "transformer_engine_torch.so").replace(binary)
     shutil.rmtree(folder)
     return binary
@@ -111,19 +103,3 @@ def _torch_variables() -> dict[str, str]:
         "TORCH_LIBRARY_DIRS": ";".join(cpp_extension.library_paths()),
         "TORCH_COMPILE_FLAGS": ";".join(flags),
     }
-
-
-def _run(*command: str | Path) -> None:
-    environment = {**os.environ, "NINJA_STATUS": "[%f/%t] "}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
-        for line in process.stdout or ():
-            if step := re.match(r"\[(\d+)/(\d+)\] ", line):
-                say(f"finished step {step[1]} of {step[2]}")
-            else:
-                sys.stderr.write(line)
-    if process.returncode != 0:
-        raise BuildError(
-            "The extension did not compile, for the reason above. If the compiler was killed, it"
-            " ran out of memory: each job takes up to 4 GB, so set MAX_JOBS lower. If CMake is too"
-            " old, run: pip install --upgrade cmake"
-        )

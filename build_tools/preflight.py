@@ -12,9 +12,6 @@ from .errors import BuildError
 from .installer import Installer, pip_install_environment
 from .stack import KNOWN_GOOD_TORCH, MIN_CUDNN, MIN_TORCH, Stack, installed_version, load_library
 
-# First in cuBLAS 13.2. The CUDA 13 core library cannot be loaded without it.
-CUBLAS_SYMBOL = "cublasLtGroupedMatrixLayoutInit_internal"
-
 
 def check(version: str) -> None:
     """Raise a BuildError that lists all that stops the install of this version."""
@@ -37,7 +34,8 @@ def check(version: str) -> None:
 def torch_problems(stack: Stack) -> Iterator[str]:
     from packaging.version import Version
 
-    if Version(stack.torch_version) < Version(MIN_TORCH):
+    # NVIDIA's containers have pre-releases, such as 2.8.0a0, which sort below their release.
+    if Version(stack.torch_version).release < Version(MIN_TORCH).release:
         yield (
             f"torch {stack.torch_version} is too old: {MIN_TORCH} or newer is needed."
             f" Run: {KNOWN_GOOD_TORCH}"
@@ -95,14 +93,6 @@ def library_problems(stack: Stack) -> Iterator[str]:
     # Where torch pins an old one from pip, our dependencies replace it.
     if not stack.pins_old_cudnn and (cudnn is None or cudnn.cudnnGetVersion() < MIN_CUDNN):
         yield f"cuDNN 9.12 or newer is needed. Run: pip install '{stack.cudnn_requirement}'"
-    if stack.cuda_major == "13" and (
-        stack.pins_below("cuda-toolkit", (13, 1))
-        or not hasattr(load_library("libcublasLt.so.13"), CUBLAS_SYMBOL)
-    ):
-        yield (
-            f"cuBLAS 13.2 or newer is needed, and torch {stack.torch_version} brings an older one."
-            f" Run: {KNOWN_GOOD_TORCH}"
-        )
 
 
 def compile_problems(stack: Stack) -> Iterator[str]:

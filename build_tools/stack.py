@@ -12,7 +12,7 @@ from .errors import BuildError
 # torch 2.15 has no build for Python 3.10.
 KNOWN_GOOD_TORCH = f"pip install torch=={'2.15.0' if sys.version_info >= (3, 11) else '2.8.0'}"
 # The oldest that the tests run on.
-MIN_TORCH = "2.8"
+MIN_TORCH = "2.7"
 MIN_CUDNN = 91200
 
 

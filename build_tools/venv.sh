@@ -30,7 +30,3 @@ te_step requirements build_tools/requirements.txt te_requirements || return
 te_step fork "setup.py CMakeLists.txt 3rdparty/transformer_engine.txt
     3rdparty/transformer_engine_torch.txt build_tools transformer_engine
     te_checkpoint.py te_lightning_callbacks.py" te_install || return
-
-# Otherwise TE loads a system cuDNN beside torch's, which switches fused attention off.
-CUDNN_HOME="$(echo "$te_venv"/lib/python*/site-packages/nvidia/cudnn)"
-export CUDNN_HOME

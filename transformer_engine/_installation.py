@@ -1,13 +1,10 @@
 """What the import does to fit this installation to the PyTorch and CUDA beside it."""
 
-import ctypes
 import importlib.metadata
 import importlib.util
 import json
 import shlex
-import struct
 import sys
-import tempfile
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -21,8 +18,8 @@ CORE_PACKAGES = ("transformer_engine_cu12", "transformer_engine_cu13")
 
 def check_torch(minimum: str) -> None:
     """Refuse a PyTorch that is too old, or is not the one that the package was built for."""
-    # This is a TorchVersion, which compares as a version.
-    if torch.__version__ < minimum:
+    # This is a TorchVersion, which compares as a version. NVIDIA's containers have pre-releases.
+    if torch.__version__ < f"{minimum}.dev0":
         raise RuntimeError(
             f"This transformer_engine needs torch {minimum} or newer, and torch"
             f" {torch.__version__} is installed. Upgrade torch, and then run:\n"
@@ -51,56 +48,6 @@ def load_extension(spec: ModuleSpec) -> ModuleType:
             f"{error}\nThe extension does not fit torch {torch.__version__}. To build it for this"
             f" torch, run:\n    {reinstall_command()}"
         ) from None
-
-
-def nvidia_folder(library: str) -> Path:
-    """The folder of pip's CUDA packages that has this library. Torch's own copy comes first."""
-    sites = [Path(torch.__file__).parents[1], *map(Path, sys.path)]
-    folders = [site / "nvidia" for site in sites]
-    for folder in folders:
-        if any(folder.glob(f"*/lib/lib{library}*.so.*")) or (folder / f"cuda_{library}").exists():
-            return folder
-    return folders[0]
-
-
-def load_libraries(paths: list[str]) -> list[ctypes.CDLL]:
-    """Load CUDA libraries. Without a GPU driver, put an empty one for each that links to it.
-
-    One of cuDNN 9.28's engines does, and the core library links to that but calls nothing in it.
-    An empty driver would do too, but would make other packages believe in a GPU.
-    """
-    libraries = []
-    for path in paths:
-        try:
-            libraries.append(ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL))
-        except OSError as error:
-            if not str(error).startswith("libcuda.so.1: "):
-                raise
-            with tempfile.NamedTemporaryFile() as file:
-                Path(file.name).write_bytes(_empty_library(Path(path)))
-                libraries.append(ctypes.CDLL(file.name))
-    return libraries
-
-
-def _empty_library(original: Path) -> bytes:
-    """A 64-bit ELF library with the name and the architecture of `original`, and no symbols."""
-    with original.open("rb") as file:
-        identity = file.read(24)
-    names = b"\0" + original.name.encode() + b"\0"
-    # The header, three segments, four dynamic entries, the null symbol, and the names.
-    dynamic_at, symbols_at, names_at = 232, 296, 320
-    size = names_at + len(names)
-    segment = struct.Struct("<2I6Q").pack
-    return b"".join(
-        [
-            identity + struct.pack("<3QI6H", 0, 64, 0, 0, 64, 56, 3, 0, 0, 0),
-            segment(1, 6, 0, 0, 0, size, size, 65536),  # PT_LOAD
-            segment(2, 6, dynamic_at, dynamic_at, dynamic_at, 64, 64, 8),  # PT_DYNAMIC
-            segment(0x6474E551, 6, 0, 0, 0, 0, 0, 16),  # PT_GNU_STACK: not executable
-            struct.pack("<8Q", 14, 1, 5, names_at, 6, symbols_at, 0, 0),  # SONAME, STRTAB, SYMTAB
-            bytes(24) + names,
-        ]
-    )
 
 
 def reinstall_command() -> str:

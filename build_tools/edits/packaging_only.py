@@ -3,7 +3,74 @@
 from ..editing import Edit
 from ..stack import MIN_TORCH
 
+# These decide which CUDA libraries are loaded. build_tools/stock.py gives them to stock too.
+LIBRARY_EDITS = [
+    Edit(
+        why="load PyTorch's CUDA libraries before the core library",
+        file="transformer_engine/common/__init__.py",
+        mentions="importlib.metadata",
+        action="after",
+        text="from transformer_engine import _cuda_libraries",
+        hashes=("190b59299ead",),
+    ),
+    Edit(
+        why="use PyTorch's cuDNN, as a second one switches fused attention off",
+        file="transformer_engine/common/__init__.py",
+        scope="_load_cuda_library",
+        action="prepend",
+        text="""
+
+            if lib_name == "cudnn" and _cuda_libraries.load_torch_cudnn():
+                return False, _cuda_libraries.load_torch_cudnn()
+        """,
+        hashes=("3e5cf874a7b5",),
+    ),
+    Edit(
+        why="do not load pip's cuDNN beside another that PyTorch uses",
+        file="transformer_engine/common/__init__.py",
+        scope="_load_cuda_library_from_python",
+        action="prepend",
+        text="""
+
+            if lib_name == "cudnn" and _cuda_libraries.load_torch_cudnn():
+                return True, _cuda_libraries.load_torch_cudnn()
+        """,
+        hashes=("23513ce13001",),
+    ),
+    Edit(
+        why="find pip's CUDA 12 runtime, so that no toolkit is needed",
+        file="transformer_engine/common/__init__.py",
+        scope="_load_cuda_library_from_python",
+        action="prepend",
+        text="""
+
+            # For CUDA 12, pip puts cudart into a folder named cuda_runtime.
+            if lib_name == "cudart" and _load_cuda_library_from_python("runtime")[0]:
+                lib_name = "runtime"
+        """,
+        hashes=("23513ce13001",),
+    ),
+    Edit(
+        why="find pip's CUDA libraries after an install with --user or --prefix",
+        file="transformer_engine/common/__init__.py",
+        scope="_load_cuda_library_from_python",
+        mentions="sysconfig",
+        action="replace",
+        text="nvidia_dir = _cuda_libraries.nvidia_folder(lib_name)",
+        hashes=("564a437d0ac7",),
+    ),
+    Edit(
+        why="load the core library beside a cuBLAS that has no grouped GEMMs",
+        file="transformer_engine/common/__init__.py",
+        scope="_load_core_library",
+        action="prepend",
+        text="_cuda_libraries.stand_in_for_grouped_gemm()",
+        hashes=("7bd9861aa342",),
+    ),
+]
+
 EDITS = [
+    *LIBRARY_EDITS,
     Edit(
         why="compare versions without the fork's local part",
         file="transformer_engine/common/__init__.py",
@@ -36,7 +103,7 @@ EDITS = [
         action="before",
         text="""
             # It wins over a transformer_engine_torch package that an earlier install left behind.
-            _OWN_EXTENSION = next(Path(__file__).parents[1].glob("*_torch.*.so"), None)
+            _FORK_EXTENSION = next(Path(__file__).parents[1].glob("*_torch.*.so"), None)
 
 
         """,
@@ -49,7 +116,7 @@ EDITS = [
         action="prepend",
         text="""
 
-            if package == "transformer_engine_torch" and _OWN_EXTENSION:
+            if package == "transformer_engine_torch" and _FORK_EXTENSION:
                 return False
         """,
         hashes=("e58e6e1db310",),
@@ -61,8 +128,8 @@ EDITS = [
         action="prepend",
         text="""
 
-            if library == "torch" and _OWN_EXTENSION:
-                return _OWN_EXTENSION
+            if library == "torch" and _FORK_EXTENSION:
+                return _FORK_EXTENSION
         """,
         hashes=("37e794a9c583",),
     ),
@@ -85,37 +152,6 @@ EDITS = [
         hashes=("1722ec56bd0f",),
     ),
     Edit(
-        why="find pip's CUDA 12 runtime, so that no toolkit is needed",
-        file="transformer_engine/common/__init__.py",
-        scope="_load_cuda_library_from_python",
-        action="prepend",
-        text="""
-
-            # For CUDA 12, pip puts cudart into a folder named cuda_runtime.
-            if lib_name == "cudart" and _load_cuda_library_from_python("runtime")[0]:
-                lib_name = "runtime"
-        """,
-        hashes=("23513ce13001",),
-    ),
-    Edit(
-        why="find pip's CUDA libraries after an install with --user or --prefix",
-        file="transformer_engine/common/__init__.py",
-        scope="_load_cuda_library_from_python",
-        mentions="sysconfig",
-        action="replace",
-        text="nvidia_dir = _installation.nvidia_folder(lib_name)",
-        hashes=("564a437d0ac7",),
-    ),
-    Edit(
-        why="import on a machine that has no GPU driver",
-        file="transformer_engine/common/__init__.py",
-        scope="_load_cuda_library_from_python",
-        mentions="so_path",
-        action="replace",
-        text="ctypes_handles += _installation.load_libraries(so_paths)",
-        hashes=("f37a8ca94753",),
-    ),
-    Edit(
         why="say how to replace an extension that was compiled for another PyTorch",
         file="transformer_engine/common/__init__.py",
         scope="load_framework_extension",
@@ -125,12 +161,11 @@ EDITS = [
         hashes=("fedd89877384",),
     ),
     Edit(
-        why="load and check PyTorch before the core library",
+        why="check PyTorch before any library is loaded",
         file="transformer_engine/__init__.py",
         mentions="transformer_engine.common",
         action="before",
         text=f"""
-            import torch  # Loads libnccl.so.2, which the core library links to.
             from transformer_engine import _installation
 
             _installation.check_torch(minimum="{MIN_TORCH}")
