@@ -40,11 +40,7 @@ EDITS = [
         file=_BASE,
         mentions="quantization",
         action="before",
-        text="""
-            from ..checkpointing.layers import copies, module_state
-            from ..checkpointing.state_dict import state_dicts
-            from ..checkpointing.scale_updates.buffers import offer_packed_buffers
-        """,
+        text="from ..checkpointing import hooks",
         hashes=("d8cfe3e818b1",),
     ),
     Edit(
@@ -54,7 +50,7 @@ EDITS = [
         action="prepend",
         text="""
             if not self.fp8_meta_tensors_initialized and not torch.compiler.is_compiling():
-                offer_packed_buffers(self.fp8_meta, recipe)
+                hooks.offer_packed_buffers(self.fp8_meta, recipe)
         """,
         hashes=("51a79f28bf7f",),
     ),
@@ -101,7 +97,7 @@ EDITS = [
             def _set_up_fp8_state(self, num_gemms: int) -> None:
                 manager = FP8GlobalStateManager
                 if manager.is_fp8_enabled() or manager.is_fp8_calibration():
-                    module_state.set_up(self, num_gemms)
+                    hooks.set_up(self, num_gemms)
 
         ''',
         hashes=("b5fb143e66be",),
@@ -149,7 +145,7 @@ EDITS = [
         text="""
             status = self._fp8_status
             if status.awaits_delayed_pass or not (status.trains and self.training):
-                module_state.begin_delayed_pass(self)
+                hooks.begin_delayed_pass(self)
         """,
         hashes=("44f73beb738b",),
     ),
@@ -212,5 +208,5 @@ EDITS = [
         text="self._construct_fp8_state(num_gemms=3)",
         hashes=("0cd8007232a8",),
     ),
-    *edits_for(_BASE, "TransformerEngineBaseModule", "module_state.ModuleState", _METHOD_HASHES),
+    *edits_for(_BASE, "TransformerEngineBaseModule", "hooks.ModuleState", _METHOD_HASHES),
 ]

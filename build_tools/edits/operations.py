@@ -19,11 +19,7 @@ EDITS = [
         file=_OP,
         mentions="quantization",
         action="before",
-        text="""
-            from ..checkpointing.layers import copies
-            from ..checkpointing.state_dict import state_dicts
-            from ..checkpointing.layers.op_state import OperationState
-        """,
+        text="from ..checkpointing import hooks",
         hashes=("badd1602bc82",),
     ),
     Edit(
@@ -116,5 +112,5 @@ EDITS = [
         text="self._fp8_state().allocate()",
         hashes=("40778b1d935d",),
     ),
-    *edits_for(_OP, "BasicOperation", "OperationState", _METHOD_HASHES),
+    *edits_for(_OP, "BasicOperation", "hooks.OperationState", _METHOD_HASHES),
 ]

@@ -10,7 +10,7 @@ def edits_for(file: str, cls: str, view: str, hashes: dict[str, tuple[str, ...]]
         return Edit(why, file, action, text, f"{cls}.{method}", hashes=hashes[method])
 
     return [
-        in_class("remember what loads have left", "__init__", "append", "copies.add_status(self)"),
+        in_class("remember what loads have left", "__init__", "append", "hooks.add_status(self)"),
         in_class(
             "save the state as a dict",
             "get_extra_state",
@@ -25,7 +25,7 @@ def edits_for(file: str, cls: str, view: str, hashes: dict[str, tuple[str, ...]]
                 It is a dict of tensors and plain values, unless `extra_state_format` chooses
                 another form.
                 """
-                return state_dicts.get_extra_state(self._fp8_state())
+                return hooks.get_extra_state(self._fp8_state())
             ''',
         ),
         in_class(
@@ -35,16 +35,16 @@ def edits_for(file: str, cls: str, view: str, hashes: dict[str, tuple[str, ...]]
             '''
             def set_extra_state(self, state: Any) -> None:
                 """Check and apply a state that this release or an earlier one has saved."""
-                state_dicts.set_extra_state(self._fp8_state(), state)
+                hooks.set_extra_state(self._fp8_state(), state)
 
             def __getstate__(self) -> dict:
-                return copies.as_plain_data(self._fp8_state(), super().__getstate__())
+                return hooks.as_plain_data(self._fp8_state(), super().__getstate__())
 
             def __setstate__(self, state: dict) -> None:
                 super().__setstate__(state)
-                copies.restore_status(self)
+                hooks.restore_status(self)
 
-            _fp8_status = copies.status_on_first_use()
+            _fp8_status = hooks.status_on_first_use()
             ''',
         ),
         in_class(
@@ -54,12 +54,12 @@ def edits_for(file: str, cls: str, view: str, hashes: dict[str, tuple[str, ...]]
             """
             def _save_to_state_dict(self, destination, prefix, keep_vars) -> None:
                 super()._save_to_state_dict(destination, prefix, keep_vars)
-                state_dicts.add_entry(self._fp8_state(), destination, prefix)
+                hooks.add_entry(self._fp8_state(), destination, prefix)
 
             def _load_from_state_dict(
                 self, state_dict, prefix, local_metadata, strict, missing_keys, *args, **kwargs
             ) -> None:
-                with state_dicts.state_first(self._fp8_state(), state_dict, prefix, missing_keys):
+                with hooks.state_first(self._fp8_state(), state_dict, prefix, missing_keys):
                     super()._load_from_state_dict(
                         state_dict, prefix, local_metadata, strict, missing_keys, *args, **kwargs
                     )

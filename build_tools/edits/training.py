@@ -25,14 +25,9 @@ EDITS = [
         action="after",
         text="""
             if not torch.compiler.is_compiling():
-                from .checkpointing.layers import layer_state
-                from .checkpointing.scale_updates import catch_up, evaluation
+                from .checkpointing import hooks
 
-                if enabled:
-                    layer_state.before_fp8_autocast(fp8_recipe)
-                evaluation.before_autocast(enabled)
-                if enabled or calibrating:
-                    catch_up.before_autocast(fp8_recipe, fp8_group)
+                hooks.before_autocast(enabled, calibrating, fp8_recipe, fp8_group)
         """,
         hashes=("082afaf5b6dc",),
     ),
@@ -43,10 +38,9 @@ EDITS = [
         action="prepend",
         text="""
             if not torch.compiler.is_compiling():
-                from .checkpointing.scale_updates import catch_up, evaluation
+                from .checkpointing import hooks
 
-                evaluation.before_update()
-                catch_up.before_update(forward)
+                hooks.before_update(forward)
         """,
         hashes=("36a01ab16d6c",),
     ),
@@ -57,9 +51,9 @@ EDITS = [
         action="append",
         text="""
 
-            from .checkpointing.scale_updates import catch_up
+            from .checkpointing import hooks
 
-            catch_up.after_registration(fp8_meta)
+            hooks.after_registration(fp8_meta)
         """,
         hashes=("884a2ae8724e",),
     ),
@@ -70,9 +64,9 @@ EDITS = [
         action="prepend",
         text="""
             if not torch.compiler.is_compiling():
-                from .checkpointing.scale_updates import evaluation
+                from .checkpointing import hooks
 
-                evaluation.after_autocast()
+                hooks.before_autocast_exit()
         """,
         hashes=("aa9086e53215",),
     ),
@@ -90,10 +84,7 @@ EDITS = [
         file=_ADAM,
         mentions="multi_tensor_apply",
         action="after",
-        text="""
-            from ..checkpointing.layers.fp8_weights import renew_transpose
-            from ..checkpointing.layers.moments import load_moment
-        """,
+        text="from ..checkpointing.hooks import load_moment, renew_transpose",
         hashes=("f7bbfbcd850b",),
     ),
     Edit(
@@ -124,7 +115,7 @@ EDITS = [
         file=_GRAPH,
         mentions="get_all_rng_states",
         action="before",
-        text="from .checkpointing.layers.module_state import set_aside_waiting_states",
+        text="from .checkpointing.hooks import set_aside_waiting_states",
         hashes=("53e1f52589a1",),
     ),
     Edit(

@@ -16,10 +16,9 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 from ...quantization import FP8GlobalStateManager as manager
 from ..format.layout import EXTRA_STATE
 from ..format.state import this_rank
-from ..job import Moment, moment
-from ..layers.layer_state import LayerState, Load, layers
+from ..job import Load, Moment, moment
+from ..layers.layer_state import LayerState, layers
 from ..scale_updates.catch_up import has_place
-from ..state_dict.entry import first_parameter
 from ..warnings import OPTIMIZER_ALONE, warn_once
 
 FILE = "fp8_state_{}.pt"
@@ -167,7 +166,9 @@ def check_resume(optimizer: torch.optim.Optimizer) -> None:
     if taken <= steps:
         # A layer that has trained here from the start has no state to miss, should FP8 begin later.
         trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-        _checked.update(own.module for own in new if id(first_parameter(own.module)) in trained)
+        _checked.update(
+            own.module for own in new if trained & {*map(id, own.module.parameters(False))}
+        )
     new = [own for own in new if any(map(has_place, own.metas()))]
     _checked.update(own.module for own in new)
     for own in new:

@@ -8,10 +8,10 @@ import sys
 import types
 
 from ..format.state import FP8State, Values
-from ..job import counts
+from ..job import Load, counts
 from ..scale_updates.buffers import Meta
 from ..scale_updates.catch_up import BACKLOG, POSITIONS, VACATED, Backlog, Clock, freeze, has_place
-from .layer_state import Layer, LayerState, Load, Status, layers
+from .layer_state import Layer, LayerState, Status, layers
 
 _FLAGS = ("name", "trains", "may_train", "frozen", "has_run", "is_discarded")
 _PLAIN_STATUS = "_fp8_plain_status"

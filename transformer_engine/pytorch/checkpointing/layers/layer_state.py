@@ -40,7 +40,7 @@ from ..format.state import (
     used_slots,
 )
 from ..format.stock_pickles import interleave_experts
-from ..job import Moment, counts, is_update_due, moment
+from ..job import Load, Moment, counts, is_update_due, moment
 from ..scale_updates import catch_up, evaluation
 from ..scale_updates.buffers import (
     Meta,
@@ -74,14 +74,6 @@ STASH = "global_fp8_buffer_pos_fwd_recompute"
 layers: weakref.WeakKeyDictionary[Layer, None] = weakref.WeakKeyDictionary()
 _waiting_with_fp8_weights: weakref.WeakKeyDictionary[Layer, None] = weakref.WeakKeyDictionary()
 _running_without_state: weakref.WeakKeyDictionary[Layer, None] = weakref.WeakKeyDictionary()
-
-
-@dataclasses.dataclass(eq=False)
-class Load:
-    """One call of `load_state_dict` or `dcp.load`."""
-
-    moment: Moment = dataclasses.field(default_factory=moment)
-    has_weights: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -186,6 +178,18 @@ class LayerState(abc.ABC):
         """How a message names the layer."""
         kind, name = type(self.module).__name__, self.status.name
         return f"{kind} {name!r}" if name else kind
+
+    def set_name(self, name: str) -> None:
+        """Called before a load, with the layer's name in the state dict. Messages use it."""
+        self.status.name = name
+
+    def load_count(self) -> int:
+        """A number that rises whenever the layer is given a state, or reset by an empty one."""
+        return self.status.loads
+
+    def is_waiting(self) -> bool:
+        """Whether a loaded state waits for the first FP8 pass."""
+        return self.status.waiting is not None
 
     def allocate(self) -> None:
         """Build provisional buffers if the layer is constructed under delayed scaling."""
@@ -393,9 +397,33 @@ class LayerState(abc.ABC):
             else:
                 meta.pop(STASH, None)
 
-    def note_load_without_state(self, load: Load) -> None:
-        """Remember to warn, should the layer turn out to need a state that it was not given."""
+    def load_own_entry(self, value: object) -> None:
+        """Load an entry that was taken from this very layer.
+
+        NeMo Automodel hands a new layer its own empty entry back where a checkpoint has none.
+        """
+        is_new = not self.status.loads and not self.metas()
+        self.load(value)
+        if is_new and self.status.waiting is None:
+            self.status.is_left_out = True
+
+    def note_passed_over(self) -> None:
+        """Called for a load that has neither weights nor state for the layer, as an adapter's."""
+        if self.has_frozen_weights() and not self.status.was_loaded_frozen:
+            self.status.is_left_out = True
+
+    def note_subclass_load(self, has_weights: bool) -> None:
+        """Called when a subclass has loaded its extra state, which it does after any weights."""
+        self.status.has_state_without_weights = not has_weights
+
+    def note_load_without_state(self, load: Load | None = None) -> None:
+        """Remember to warn, should the layer turn out to need a state that it was not given.
+
+        `load` is the call of `load_state_dict`, in which no layer may turn out to have weights.
+        Leave it out where weights are known to have been loaded.
+        """
         status = self.status
+        load = load or Load(has_weights=True)
         # A user may load the state apart, and its weights next.
         if not (status.has_state_without_weights and status.loaded_at == load.moment):
             status.load_without_state, status.awaits_delayed_pass = load, True
@@ -572,6 +600,11 @@ class LayerState(abc.ABC):
                 manager.add_fp8_tensors_to_global_buffer(meta)
         finally:
             manager.set_autocast_state(outer)
+
+
+def is_layer(module: torch.nn.Module) -> bool:
+    """Whether a module is one of Transformer Engine's that can have FP8 state."""
+    return module in layers
 
 
 def living_layers() -> list[Layer]:

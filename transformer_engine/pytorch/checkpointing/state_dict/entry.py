@@ -21,16 +21,12 @@ from torch.utils import _pytree
 
 from ..format.forms import decode, is_wrapped, to_pickle, to_tensor
 from ..format.state import FORMAT_VERSION, FP8State, Values
-from ..job import counts, moment, shared
+from ..job import current_job, moment, optimizer_steps
 from ..layers.fp8_weights import address
 from ..layers.layer_state import Layer, LayerState
 from ..warnings import OLD_STATE_DICT, warn_once
 
 Tensor = torch.Tensor
-
-
-class _Run:
-    """Stands for the global FP8 state until it is reset."""
 
 
 class Link:
@@ -44,7 +40,7 @@ class Link:
         self._alias, self.has_alias = weakref.ref(weight) if is_alias else lambda: None, is_alias
         # Whether the entry is all of the extra state, which a subclass has its own way to load.
         self.is_for_subclass = False
-        self.run: _Run | None = shared(_Run)
+        self.run: object = current_job().identity
         self.renew()
 
     def __deepcopy__(self, memo: dict[int, object]) -> None:
@@ -53,8 +49,8 @@ class Link:
 
     def renew(self) -> None:
         """Note that the entry holds the layer's present state."""
-        self.taken_at = moment(), self.module()._fp8_status.loads
-        self._steps = counts.optimizer_steps, self._weight_version()
+        self.taken_at = moment(), self.module()._fp8_state().load_count()
+        self._steps = optimizer_steps(), self._weight_version()
 
     def _weight_version(self) -> int:
         alias = self._alias()
@@ -76,12 +72,12 @@ class Link:
     def is_behind(self) -> bool:
         """Whether the layer's state may have changed. A step leaves an amax with FP8 weights."""
         own: LayerState = self.module()._fp8_state()
-        return self.taken_at != (moment(), own.status.loads) or own.has_fp8_weights()
+        return self.taken_at != (moment(), own.load_count()) or own.has_fp8_weights()
 
     def warn_if_behind(self) -> None:
         """Warn if the weight beside the entry has trained since, which the entry cannot follow."""
         if self.taken_at[0] != moment() and self.has_live_weight():
-            has_trained = self._steps != (counts.optimizer_steps, self._weight_version())
+            has_trained = self._steps != (optimizer_steps(), self._weight_version())
             if has_trained and self.module()._fp8_state().buffers():
                 warn_once(OLD_STATE_DICT, self.name or type(self.module()).__name__)
 
@@ -93,7 +89,7 @@ class Link:
     def load(self, value: object) -> None:
         """Give the layer a state that has been written into the entry."""
         own: LayerState = self.module()._fp8_state()
-        own.status.name = self.name
+        own.set_name(self.name)
         if self.is_for_subclass and isinstance(value, Tensor):
             own.module.set_extra_state(value)
         else:
@@ -240,7 +236,7 @@ def encode(own: LayerState, state: FP8State | None, form: str) -> Tensor | Value
         return to_tensor(state)
     if form == "dict":
         return state.to_dict()
-    is_custom = state.recipe["name"] == "CustomRecipe" and own.status.waiting is None
+    is_custom = state.recipe["name"] == "CustomRecipe" and not own.is_waiting()
     num_gemms = None if own.kind.startswith("ops.") else own.module.fp8_meta.get("num_gemms", 1)
     return to_pickle(state, num_gemms, own.metas()[0]["recipe"] if is_custom else None)
 
@@ -263,7 +259,9 @@ def is_sync(value: object, target: LayerState) -> bool:
     """Whether a value comes straight from another layer in this run, and not from a checkpoint."""
     entry = entry_in(value)
     link = None if entry is None else entry.link
-    return link is not None and link.run is shared(_Run) and link.module() is not target.module
+    if link is None or link.run is not current_job().identity:
+        return False
+    return link.module() is not target.module
 
 
 def live_links(groups: Iterable[Iterable[object]]) -> dict[int, Link]:

@@ -15,8 +15,8 @@ from ..distributed.tensor_parallel import suffix_for
 from ..format.forms import chosen_format, decode, is_average, is_native, is_tensor_form, to_tensor
 from ..format.layout import EXTRA_STATE, Layout, merge_copies
 from ..format.state import ALL_KEYS, FP8State, Values, ranks_in_job, this_rank
-from ..job import moment, shared
-from ..layers.layer_state import Layer, LayerState, Load, cached_by_class
+from ..job import current_job
+from ..layers.layer_state import Layer, LayerState, cached_by_class
 from ..warnings import OTHER_RANKS, warn_once
 from .entry import DictEntry, Entry, Link, encode, entry_in, is_sync, link_of
 
@@ -63,13 +63,11 @@ def get_extra_state(own: LayerState) -> Values | torch.Tensor:
 def set_extra_state(own: LayerState, value: object) -> None:
     """Check a saved state in any form, and apply it."""
     if _is_absent(value):
-        own.note_load_without_state(Load(has_weights=True))
+        own.note_load_without_state()
+    elif (link := link_of(value)) and link.module() is own.module:
+        own.load_own_entry(value)
     elif value is not None:
-        # NeMo Automodel hands a new layer its own empty entry back where a checkpoint has none.
-        link, is_new = link_of(value), not own.status.loads and not own.metas()
         own.load(value, is_sync(value, own))
-        if is_new and link and link.module() is own.module and own.status.waiting is None:
-            own.status.is_left_out = True
 
 
 def _is_absent(value: object) -> bool:
@@ -128,15 +126,6 @@ def _weight_beside(
     return next((value for value in earlier if value.is_floating_point()), None)
 
 
-class _Call:
-    """The latest call of `load_state_dict`, which is known by its list of missing keys."""
-
-    missing_keys: list[str] | None = None
-    load: Load
-    # Whether it had weights for the last layer that has some. A layer without goes with that one.
-    has_weights = True
-
-
 @contextlib.contextmanager
 def state_first(
     own: LayerState, state_dict: StateDict, prefix: str, missing_keys: list[str]
@@ -146,18 +135,16 @@ def state_first(
     PyTorch loads extra state last. But a cast to FP8 weights needs the scales, and a refused state
     must change nothing.
     """
-    module, key, call = own.module, prefix + EXTRA_STATE, shared(_Call)
-    if call.missing_keys is not missing_keys or call.load.moment != moment():
-        call.missing_keys, call.load, call.has_weights = missing_keys, Load(), True
+    module, key = own.module, prefix + EXTRA_STATE
+    load = current_job().load_in_progress(missing_keys)
     known, taken = len(missing_keys), {}
 
     def load_state(*_: object) -> None:
         if any("@" in name for name in state_dict):
             _choose_own_values(module, state_dict, prefix)
         has_weights = any(prefix + name in state_dict for name in module._parameters)
-        call.load.has_weights |= has_weights
-        call.has_weights = has_weights if module._parameters else call.has_weights
-        own.status.name = prefix[:-1]
+        load.note_layer(bool(module._parameters), has_weights)
+        own.set_name(prefix[:-1])
         # Otherwise PyTorch would load the state again.
         if key in state_dict:
             taken[key] = state_dict.pop(key)
@@ -165,15 +152,15 @@ def state_first(
             if has_own_extra_state(module):
                 # A subclass expects PyTorch's call, after its weights.
                 state_dict[key] = taken[key]
-                at_end.callback(setattr, own.status, "has_state_without_weights", not has_weights)
+                at_end.callback(own.note_subclass_load, has_weights)
             if key not in state_dict or own.has_fp8_weights():
                 module.set_extra_state(taken[key])
                 if has_weights:
                     at_end.enter_context(own.casting_weights())
-        elif call.has_weights:
-            own.note_load_without_state(call.load)
-        elif own.has_frozen_weights() and not own.status.was_loaded_frozen:
-            own.status.is_left_out = True
+        elif load.covers_layer:
+            own.note_load_without_state(load)
+        else:
+            own.note_passed_over()
 
     with contextlib.ExitStack() as at_end:
         at_end.callback(state_dict.update, taken)
