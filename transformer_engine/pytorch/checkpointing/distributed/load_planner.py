@@ -22,7 +22,7 @@ from ..format.forms import decode, is_tensor_form, is_wrapped, no_state, to_tens
 from ..format.layout import EXTRA_STATE, Layout
 from ..format.state import ALL_KEYS, ExtraStateError, check_size, damaged, ranks_in_job, this_rank
 from ..layers.fp8_weights import address
-from ..layers.layer_state import LayerState, Load, living_layers
+from ..layers.layer_state import LayerState, living_layers
 from ..state_dict.entry import (
     DictEntry,
     Entry,
@@ -191,17 +191,17 @@ class TELoadPlanner(DefaultLoadPlanner):
             if (link := links[key]) and value is not None:
                 with_state.add(id(link.module()))
 
-        load, keys = Load(has_weights=True), {address(flat.get(k)): k for k in reading.weights}
+        keys = {address(flat.get(k)): k for k in reading.weights}
         keys.pop(0, None)
         for module in living_layers() if keys else ():
             own: LayerState = module._fp8_state()
             key = keys.get(address(first_parameter(module)), "")
             if id(module) not in with_state and key and not has_own_extra_state(module):
-                own.status.name = key.rpartition(".")[0]
-                own.note_load_without_state(load)
+                own.set_name(key.rpartition(".")[0])
+                own.note_load_without_state()
         for link in filter(None, links.values()):
             if id(link.module()) not in with_state:
-                link.module()._fp8_state().note_load_without_state(load)
+                link.module()._fp8_state().note_load_without_state()
 
         has_state = any(value is not None for value in loaded.values())
         layers = [module for module in living_layers() if id(module) in with_state]

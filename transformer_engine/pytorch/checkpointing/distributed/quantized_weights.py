@@ -189,6 +189,6 @@ def unchanged_by(optimizer: torch.optim.Optimizer) -> contextlib.AbstractContext
     if optimizer.state:
         return contextlib.nullcontext()
     optimized = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-    loaded = [layer for layer in living_layers() if layer._fp8_status.clock]
+    loaded = [layer for layer in living_layers() if layer._fp8_state().was_loaded()]
     weights = [weight for layer in loaded for weight in fp8_weights.fp8_parameters(layer)]
     return fp8_weights.unchanged(weight for weight in weights if id(weight) in optimized)

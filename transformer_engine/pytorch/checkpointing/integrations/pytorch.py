@@ -28,7 +28,6 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 from torch.distributed.pipelining import schedules
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..distributed import quantized_weights
 from ..distributed.load_planner import TELoadPlanner
@@ -43,10 +42,10 @@ from ..distributed.save_planner import (
 from ..format.forms import to_tensor
 from ..format.layout import EXTRA_STATE
 from ..format.state import ranks_in_job
-from ..layers.layer_state import before_optimizer_step, layers
+from ..layers.layer_state import is_layer
 from ..state_dict.entry import Entry, Saving, edited, entry_in, suffix_of
 from ..state_dict.state_dicts import has_own_extra_state
-from .trainers import check_resume, without_trace
+from . import extra_passes, optimizers
 
 PLANNERS_ENV = "NVTE_USE_DCP_PLANNERS"
 
@@ -79,6 +78,7 @@ def use_dcp_planners() -> None:
     _wrap(torch.serialization, "_save", _torch_save)
     _wrap(schedules.PipelineScheduleSingle, "_initialize_stage", _find_shapes)
     _wrap(schedules.PipelineScheduleMulti, "_initialize_stages", _find_shapes)
+    optimizers.watch_optimizer_steps()
 
 
 def _wrap(owner: object, name: str, around: Callable[[Original, Arguments], object]) -> None:
@@ -221,7 +221,7 @@ def _gather(original: Original, arguments: Arguments) -> object:
 def _set_model_state(original: Original, arguments: Arguments) -> object:
     """PyTorch demands absent keys itself, and its broadcast casts weights before any state."""
     model, state_dict, info = arguments["model"], arguments["state_dict"], arguments["info"]
-    ours = {name: module for name, module in model.named_modules() if module in layers}
+    ours = {name: module for name, module in model.named_modules() if is_layer(module)}
     for name, module in ours.items() if state_dict and info.strict else ():
         if not has_own_extra_state(module):
             for key in model_state._get_fqns(model, f"{name}.{EXTRA_STATE}".lstrip(".")):
@@ -251,19 +251,9 @@ def _torch_save(original: Original, arguments: Arguments) -> object:
 
 def _find_shapes(original: Original, arguments: Arguments) -> object:
     """A pipeline runs its stages on made-up values, in a resumed job as in a new one."""
-    schedule = arguments["self"]
-    stages = getattr(schedule, "_stages", None) or [schedule._stage]
-    with without_trace([stage.submod for stage in stages] if layers else []):
+    with extra_passes.finding_shapes(arguments["self"]):
         return original(**arguments)
 
-
-def _before_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if not torch.compiler.is_compiling():
-        check_resume(optimizer)
-        before_optimizer_step()
-
-
-register_optimizer_step_pre_hook(_before_optimizer_step)
 
 if (_choice := os.environ.get(PLANNERS_ENV) or "1") not in ("0", "1"):
     raise ValueError(f"{PLANNERS_ENV} must be 0 or 1, but is {_choice!r}.")

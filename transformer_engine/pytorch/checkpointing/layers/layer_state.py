@@ -187,6 +187,10 @@ class LayerState(abc.ABC):
         """A number that rises whenever the layer is given a state, or reset by an empty one."""
         return self.status.loads
 
+    def was_loaded(self) -> bool:
+        """Whether a checkpoint has been loaded into the layer, with or without FP8 state."""
+        return self.status.clock is not None
+
     def is_waiting(self) -> bool:
         """Whether a loaded state waits for the first FP8 pass."""
         return self.status.waiting is not None
