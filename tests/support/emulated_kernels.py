@@ -1,4 +1,4 @@
-"""Train real modules on the CPU: PyTorch stands in for the extension's per-tensor FP8 kernels.
+"""Train real modules on the CPU: PyTorch stands in for the extension's kernels.
 
 The numbers differ from a GPU's, but each function reads and writes the buffers that its kernel does
 on Hopper, and no others. So a wrong scale or a stale transpose changes the losses here too.
@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from transformer_engine.pytorch.constants import TE_DType_To_Torch
 from transformer_engine.pytorch.ops.fused import backward_activation_bias
 
+from support import emulated_blocks
 from support.without_gpu import CPU, replaced, without_gpu
 
 DTYPES = {int(te_dtype): dtype for te_dtype, dtype in TE_DType_To_Torch.items()}
@@ -49,6 +50,8 @@ def _write(buffer, values):
 def _read(tensor, columnwise=False):
     """The values in FP32. Hopper takes an FP8 operand's columns from its transpose."""
     assert not isinstance(tensor, DTensor), "A kernel cannot read a DTensor."
+    if isinstance(tensor, emulated_blocks.STORAGES):
+        return emulated_blocks.dequantize(tensor, columnwise)
     if not isinstance(tensor, te.Float8TensorStorage):
         return tensor.detach().float()
     data = tensor._data
@@ -105,6 +108,8 @@ def _buffers(quantizer, shape, device, data=None, transpose=None):
 
 @kernel
 def create_empty_quantized_tensor(quantizer, shape, dtype, device=CPU, pin_memory=False):
+    if isinstance(quantizer, emulated_blocks.QUANTIZERS):
+        return emulated_blocks.empty(quantizer, shape, dtype, device)
     if not isinstance(quantizer, (te.Float8Quantizer, te.Float8CurrentScalingQuantizer)):
         raise NotImplementedError(f"{type(quantizer).__name__} is not emulated.")
     # The real one is uninitialised, so nothing may depend on it.
@@ -122,6 +127,9 @@ def quantize(tensor, quantizer, output=None, noop=None):
     values = _read(tensor)
     if output is None:
         output = create_empty_quantized_tensor(quantizer, values.shape, tensor.dtype)
+    if isinstance(quantizer, emulated_blocks.QUANTIZERS):
+        is_skipped = noop is not None and noop.item() == 1
+        return output if is_skipped else emulated_blocks.quantize(values, quantizer, output)
     buffers = _buffers(quantizer, values.shape, CPU, output._data, output._transpose)
     output._data, output._transpose = buffers
     output._transpose_invalid, output._fp8_dtype = not quantizer.columnwise_usage, quantizer.dtype
@@ -155,6 +163,10 @@ def dequantize(tensor, otype):
 def fp8_transpose(data, dtype, *, out):
     transpose = data.movedim(-1, 0).clone(memory_format=torch.contiguous_format)
     return transpose if out is None else _write(out, transpose)
+
+
+kernel(emulated_blocks.nvfp4_data_transpose)
+kernel(emulated_blocks.nvfp4_2d_scale_transpose)
 
 
 @kernel

@@ -7,14 +7,15 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from ...quantized_tensor import QuantizedTensor
+from ...tensor.float8_blockwise_tensor import Float8BlockQuantizer
 from ...tensor.float8_tensor import Float8CurrentScalingQuantizer, Float8Quantizer, Float8Tensor
 from ...tensor.grouped_tensor import GroupedTensor
-
-# The pieces of a weight that DCP has read, by their offsets in it.
-Pieces = dict[tuple[int, ...], torch.Tensor]
+from ...tensor.mxfp8_tensor import MXFP8Quantizer
+from . import weight_formats
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -32,9 +33,30 @@ def has_delayed_scale(weight: torch.Tensor) -> bool:
     return isinstance(getattr(local(weight), "_quantizer", None), Float8Quantizer)
 
 
-def has_current_scale(weight: torch.Tensor) -> bool:
-    """Whether a cast to a weight finds one scale for all of it."""
-    return isinstance(getattr(local(weight), "_quantizer", None), Float8CurrentScalingQuantizer)
+def finds_its_scale(weight: torch.Tensor) -> bool:
+    """Whether a cast to a weight derives a scale for all of it from the largest value.
+
+    Current scaling and NVFP4 do. Shards that are cast one by one then get different scales.
+    """
+    shard = local(weight)
+    if not isinstance(shard, QuantizedTensor) or not weight_formats.is_known(shard):
+        return False
+    has_scale = bool(weight_formats.tensor_scales(shard))
+    return has_scale and hasattr(shard._quantizer, "with_amax_reduction")
+
+
+def shard_group(weight: torch.Tensor) -> dist.ProcessGroup | None:
+    """Return the ranks over which FSDP2 gathers a weight, or None if this rank has all of it.
+
+    FSDP2 gathers only the data, and reads all of it with this rank's per-tensor scale.
+    """
+    if not isinstance(weight, DTensor) or weight.device_mesh.get_coordinate() is None:
+        return None
+    for dimension, placement in enumerate(weight.placements):
+        if not placement.is_replicate():
+            is_split = weight.device_mesh.size(dimension) > 1
+            return weight.device_mesh.get_group(dimension) if is_split else None
+    return None
 
 
 def address(value: object) -> int:
@@ -59,44 +81,82 @@ def delayed_weights(module: torch.nn.Module) -> list[Float8Tensor]:
 
 
 def scale_inverses(module: torch.nn.Module) -> tuple[float, ...] | None:
-    """What a module's weights were last cast with, which a save in high precision loses."""
+    """Return what a module's weights were last cast with, which a save in high precision loses."""
     inverses = [weight._scale_inv.reshape(1) for weight in delayed_weights(module)]
-    values = tuple(torch.cat(inverses).tolist()) if inverses and not inverses[0].is_meta else ()
-    return values if values and all(0 < value < math.inf for value in values) else None
+    if not inverses or inverses[0].is_meta:
+        return None
+    values = tuple(torch.cat(inverses).tolist())
+    return values if all(0 < value < math.inf for value in values) else None
 
 
 @contextlib.contextmanager
 def casting(module: torch.nn.Module, inverses: Sequence[float] | None) -> Iterator[None]:
-    """Have weights cast as they were before the save, and leave no amax of that in the state."""
+    """Have weights cast as they were before the save, and leave no amax of that in the state.
+
+    Args:
+        module: The module whose weights are written inside the context.
+        inverses: What `scale_inverses` returned at the save. Without, the present scales are used.
+    """
     weights = delayed_weights(module)
-    saved = list(zip(weights, inverses)) if inverses and len(inverses) == len(weights) else []
-    with _kept(t for w in weights for t in (w._quantizer.scale, w._quantizer.amax)):
+    saved = []
+    if inverses and len(inverses) == len(weights):
+        saved = list(zip(weights, inverses))
+    scales = [weight._quantizer.scale for weight in weights]
+    amaxes = [weight._quantizer.amax for weight in weights]
+    with _kept(scales + amaxes):
         for weight, inverse in saved:
             weight._quantizer.scale.fill_(1 / inverse)
         yield
     for weight, inverse in saved:
-        # Two reciprocals may be off in the last bit.
-        own = weight._scale_inv
-        own.masked_fill_((own / inverse - 1).abs() < 1e-6, inverse)
+        # The reciprocal of a reciprocal may be off in the last bit.
+        was_cast_with_it = (weight._scale_inv / inverse - 1).abs() < 1e-6
+        weight._scale_inv.masked_fill_(was_cast_with_it, inverse)
 
 
 def share_current_scales(module: torch.nn.Module) -> None:
-    """FSDP2 gathers shards under one scale, but has them agree on it only from the first pass."""
+    """Have the shards of a module's weights agree on their scale when they are cast.
+
+    Upstream arranges the same, but only from the first forward pass on.
+    """
     for parameter in fp8_parameters(module):
-        if isinstance(parameter, DTensor) and has_current_scale(parameter):
-            shard: Float8Tensor = local(parameter)
-            for dimension, placement in enumerate(parameter.placements):
-                if placement.is_shard() and shard.amax_reduction_group is None:
-                    shard.amax_reduction_group = parameter.device_mesh.get_group(dimension)
+        group = shard_group(parameter)
+        if group is not None and finds_its_scale(parameter):
+            for storage in weight_formats.storages(local(parameter)):
+                if getattr(storage, "amax_reduction_group", group) is None:
+                    storage.amax_reduction_group = group
+
+
+@contextlib.contextmanager
+def sharing_scales_in_views(parameter: torch.Tensor) -> Iterator[None]:
+    """Have a weight's shards agree on their scale also when a view of them is written.
+
+    A view loses the weight's amax group, but has a copy of its quantizer. Every rank that holds a
+    shard must write it inside the context.
+    """
+    group = shard_group(parameter)
+    if group is None or not finds_its_scale(parameter):
+        yield
+        return
+    shard: QuantizedTensor = local(parameter)
+    quantizer = shard._quantizer
+    shard._quantizer = quantizer.copy()
+    shard._quantizer.with_amax_reduction = True
+    shard._quantizer.amax_reduction_group = group
+    try:
+        yield
+    finally:
+        shard._quantizer = quantizer
 
 
 def unchanged(parameters: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
-    """Undo every cast to these FP8 weights, and the amaxes that it leaves."""
+    """Undo every cast to these FP8 weights inside the context, and the amaxes that it leaves."""
     tensors: list[torch.Tensor] = []
     for parameter in parameters:
         weight: QuantizedTensor = local(parameter)
-        tensors += filter(torch.is_tensor, weight.get_metadata().values())
-        tensors += [weight._quantizer.amax] if has_delayed_scale(weight) else []
+        for storage in weight_formats.storages(weight):
+            tensors += filter(torch.is_tensor, storage.get_metadata().values())
+        if has_delayed_scale(weight):
+            tensors.append(weight._quantizer.amax)
     return _kept(tensors)
 
 
@@ -112,13 +172,21 @@ def _kept(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
 
 def survives_dequantizing(weight: QuantizedTensor) -> bool:
     """Whether a weight that is saved in high precision is cast to the same values at a load."""
-    if has_delayed_scale(weight) or getattr(weight._quantizer, "force_pow_2_scales", False):
+    quantizer = weight._quantizer
+    if has_delayed_scale(weight) or weight_formats.is_identity(weight):
         return True
-    if has_current_scale(weight):
-        # The largest value sets the scale. In both formats, it is 7 times a power of two.
+    if isinstance(quantizer, Float8CurrentScalingQuantizer):
+        # The largest value sets the scale. In both FP8 types, it is 7 times a power of two.
         largest = 7 * weight._scale_inv
-        return abs(largest.to(weight.dtype).item() / largest.item() - 1) < 3e-7
-    return type(weight).__name__ == "MXFP8Tensor"
+        is_kept = abs(largest.to(weight.dtype).item() / largest.item() - 1) < 3e-7
+        return quantizer.force_pow_2_scales or is_kept
+    # With blocks of one row, the column-wise data is another rounding of the master weights.
+    has_rows_only = not weight.get_usages().get("columnwise")
+    if isinstance(quantizer, Float8BlockQuantizer):
+        return quantizer.force_pow_2_scales and (has_rows_only or weight._is_2D_scaled)
+    if isinstance(quantizer, MXFP8Quantizer):
+        return has_rows_only or quantizer.with_2d_quantization
+    return False
 
 
 def renew_transpose(weight: torch.Tensor) -> None:
@@ -126,64 +194,3 @@ def renew_transpose(weight: torch.Tensor) -> None:
     if isinstance(weight, Float8Tensor) and weight._transpose is not None:
         if not weight._transpose_invalid:
             weight._create_transpose()
-
-
-@torch.no_grad()
-def write_pieces(weight: QuantizedTensor, pieces: Pieces) -> tuple[bool, torch.Tensor | None]:
-    """Put a weight together. Returns whether it has kept its values, and any to be cast again.
-
-    Those are high-precision values, once the scale is known. DCP cannot write piece by piece: a
-    part of a Float8Tensor shares its scale with all other parts, and a part of a block-scaled
-    tensor is only a dequantized copy.
-    """
-    first: QuantizedTensor = next(iter(pieces.values()))
-    if all(isinstance(tensor, Float8Tensor) for tensor in (weight, *pieces.values())):
-        return _join_fp8(weight, pieces), None
-    if all(type(piece) is type(weight) for piece in pieces.values()):
-        wanted = _join(weight, {at: p.to(weight.device).float() for at, p in pieces.items()})
-        if len(pieces) == 1 and first.get_usages() == weight.get_usages():
-            weight.copy_(first)
-        else:
-            _cast_alone(weight, wanted)
-        return weight.float().equal(wanted), None
-    plain = {at: p.dequantize() if is_quantized(p) else p for at, p in pieces.items()}
-    _cast_alone(weight, values := _join(weight, plain))
-    if has_delayed_scale(weight) or has_current_scale(weight):
-        return True, values
-    # Only a part of a block-scaled tensor comes through a cast almost unchanged, and it should
-    # have come through unchanged.
-    changed = (weight.float().to(values) != values).sum().item()
-    return not 0 < changed < values.count_nonzero().item() / 4, None
-
-
-def _join(weight: torch.Tensor, pieces: Pieces) -> torch.Tensor:
-    whole = next(iter(pieces.values())).new_empty(weight.shape)
-    for offsets, piece in pieces.items():
-        whole[tuple(slice(n, n + size) for n, size in zip(offsets, piece.shape))] = piece
-    return whole
-
-
-def _join_fp8(weight: Float8Tensor, pieces: dict[tuple[int, ...], Float8Tensor]) -> bool:
-    """Bring the pieces to the one scale that fits them all. Returns whether they had it."""
-    inverse = max(piece._scale_inv.item() for piece in pieces.values())
-    dtype = torch.float8_e5m2 if weight._fp8_dtype.name.endswith("E5M2") else torch.float8_e4m3fn
-    data, is_exact = {}, True
-    for offsets, piece in pieces.items():
-        data[offsets] = piece._data
-        if piece._scale_inv.item() != inverse or piece._fp8_dtype != weight._fp8_dtype:
-            limit = torch.finfo(dtype).max
-            values = (piece.float() / inverse).clamp(-limit, limit)
-            data[offsets], is_exact = values.to(dtype).view(torch.uint8), False
-    weight._data.copy_(_join(weight, data))
-    weight._scale_inv.fill_(inverse)
-    renew_transpose(weight)
-    return is_exact
-
-
-def _cast_alone(weight: QuantizedTensor, values: torch.Tensor) -> None:
-    """Ranks read their weights in different orders, so this cast must start no collective."""
-    quantizer = weight._quantizer.copy()
-    if getattr(quantizer, "with_amax_reduction", False):
-        quantizer.with_amax_reduction = False
-    quantizer.set_usage(**weight.get_usages())
-    quantizer.update_quantized(values.to(weight.device), weight.detach())
