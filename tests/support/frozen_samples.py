@@ -23,6 +23,16 @@ def picklable_model():
     return torch.nn.Sequential(linear, te.ops.BasicLinear(16, 16, device="cpu"))
 
 
+class LinearWithOwnPickle(te.Linear):
+    """A subclass that pickles all its attributes. A sample names it, so it has to stay here."""
+
+    def __getstate__(self):
+        return dict(vars(self))
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
 def tensor_parallel_model():
     """The model of the checkpoint with tensor-parallel shards."""
     group = torch.distributed.group.WORLD
