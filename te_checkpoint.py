@@ -1,6 +1,6 @@
 """Start the te-checkpoint command without loading Transformer Engine's compiled libraries.
 
-They need a GPU driver and take seconds to load, and the command calls none of them.
+They take seconds to load, and the commands that work on checkpoints call none of them.
 """
 
 import importlib.util
@@ -17,22 +17,33 @@ _PACKAGES = (
 
 
 def main() -> int:
-    """Run the command. The process cannot import the whole package afterwards."""
-    for name in _PACKAGES:
-        if (spec := importlib.util.find_spec(name)) is None:
-            sys.exit(f"te-checkpoint: {name} is missing. Install the fork again.")
-        sys.modules[name] = importlib.util.module_from_spec(spec)
+    """Run the command that `sys.argv` gives, and return its exit status."""
     # A scheduler's time limit and a closed terminal get the clean-up that Ctrl-C gets.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     try:
-        from transformer_engine.pytorch.checkpointing.cli.__main__ import main as command
+        if sys.argv[1:2] == ["doctor"]:
+            import te_doctor
 
-        return command()
+            return te_doctor.main(sys.argv[2:])
+        return _run_checkpoint_command()
     except KeyboardInterrupt:
         print("te-checkpoint: interrupted.", file=sys.stderr)
         return 130
+
+
+def _run_checkpoint_command() -> int:
+    """After this, the process cannot import the whole package."""
+    for name in _PACKAGES:
+        spec = importlib.util.find_spec(name)
+        if spec is None:
+            sys.exit(f"te-checkpoint: {name} is missing. For the fix, run: te-checkpoint doctor")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+
+    from transformer_engine.pytorch.checkpointing.cli.__main__ import main as command
+
+    return command()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What pip must install with the package."""
+"""List what pip must install with the package."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from .stack import MIN_TORCH, Stack, load_library
 
 # What upstream's transformer_engine_torch asks for, besides the core library and torch.
-UPSTREAMS = [
+OF_UPSTREAM = [
     "einops",
     "onnxscript",
     "onnx",
@@ -16,33 +16,38 @@ UPSTREAMS = [
     "nvidia-cudnn-frontend>=1.29.0",
 ]
 # te-checkpoint reads and writes such files.
-OURS = ["safetensors"]
+OF_THE_FORK = ["safetensors"]
 # NVIDIA's containers have pre-releases, and pip must not replace those.
 TORCH = f"torch>={MIN_TORCH}.0a0"
-NEED_TORCH = ("torch", "nvdlfw-inspect", "transformer_engine_torch")
+DEPEND_ON_TORCH = ("torch", "nvdlfw-inspect", "transformer_engine_torch")
 CURAND = "libcurand.so"
 
 
 def for_stack(stack: Stack, version: str, with_upstreams_extension: bool) -> list[str]:
-    requirements = [f"{stack.core_package}=={version}", TORCH, *UPSTREAMS, *OURS]
+    """Return the requirements of a wheel for this PyTorch.
+
+    Args:
+        stack: The PyTorch that the wheel is for.
+        version: The release of upstream that the fork is assembled from.
+        with_upstreams_extension: Whether the wheel uses NVIDIA's package of the extension.
+    """
+    requirements = [f"{stack.core_package}=={version}", TORCH, *OF_UPSTREAM, *OF_THE_FORK]
     if with_upstreams_extension:
         requirements.append(f"transformer_engine_torch=={version}")
     if not _has_curand(stack):
         requirements.append(f"cuda-toolkit[curand]=={stack.cuda_major}.*")
     if stack.pins_old_cudnn:
         # pip overrides torch's pin only if nothing that it installs depends on torch.
-        requirements = [line for line in requirements if not line.startswith(NEED_TORCH)]
+        requirements = [line for line in requirements if not line.startswith(DEPEND_ON_TORCH)]
+    if stack.pins_old_cudnn or stack.has_old_system_cudnn:
         requirements.append(stack.cudnn_requirement)
     return requirements
 
 
 def _has_curand(stack: Stack) -> bool:
     """Look where Transformer Engine does at import. Recent PyTorch does not bring cuRAND."""
-    roots = [os.getenv(name) for name in ("CURAND_HOME", "CURAND_PATH", "CUDA_HOME", "CUDA_PATH")]
-    files = (
-        file
-        for root in filter(None, [*roots, "/usr/local/cuda", str(stack.nvidia_folder)])
-        for file in Path(root).rglob(f"{CURAND}*")
-        if "stub" not in str(file)
-    )
-    return any(files) or load_library(CURAND) is not None
+    homes = [os.getenv(name) for name in ("CURAND_HOME", "CURAND_PATH", "CUDA_HOME", "CUDA_PATH")]
+    for home in filter(None, [*homes, "/usr/local/cuda", str(stack.nvidia_folder)]):
+        if any("stub" not in str(file) for file in Path(home).rglob(f"{CURAND}*")):
+            return True
+    return load_library(CURAND) is not None

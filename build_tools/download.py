@@ -11,7 +11,7 @@ from .installer import Installer, pip_install_environment
 from .progress import say
 
 OVERRIDES = {
-    # These are about what is installed in the environment, and a download is not.
+    # These settings govern what is installed in the environment, and a download installs nothing.
     "PIP_CONSTRAINT": os.devnull,
     "PIP_REQUIREMENT": os.devnull,
     "PIP_NO_DEPS": "0",
@@ -31,7 +31,14 @@ UV_ADVICE = (
 
 
 def download(what: str, folder: Path, *arguments: str, offline_advice: str) -> None:
-    """Run `pip download`, which unlike `pip install` ignores PIP_USER, PIP_PREFIX and the like."""
+    """Run `pip download`, which unlike `pip install` ignores PIP_USER, PIP_PREFIX and the like.
+
+    Args:
+        what: The name of the download, for messages.
+        folder: Where the files go.
+        arguments: The requirement, and further options for pip.
+        offline_advice: How to do without a network. It ends the BuildError of a failure.
+    """
     # Before Python 3.12, asking the import system for pip breaks a later import of setuptools.
     if not any(importlib.metadata.distributions(name="pip")):
         raise BuildError(
@@ -42,11 +49,15 @@ def download(what: str, folder: Path, *arguments: str, offline_advice: str) -> N
     installer = Installer.running()
     if installer.uv:
         # A URL may hold a password, which other users could read on a command line.
-        options, sources = ["--requirement=/dev/stdin"], installer.uv_sources()
-        environment, advice = dict(os.environ), UV_ADVICE
+        options = ["--requirement=/dev/stdin"]
+        sources = installer.uv_sources()
+        environment = dict(os.environ)
+        advice = UV_ADVICE
     else:
-        options, sources = installer.options, ""
-        environment, advice = pip_install_environment(), PIP_ADVICE
+        options = installer.options
+        sources = ""
+        environment = pip_install_environment()
+        advice = PIP_ADVICE
     result = subprocess.run(
         [sys.executable, "-m", "pip", "download", f"--dest={folder}", *options, *arguments],
         input=sources,

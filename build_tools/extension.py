@@ -19,7 +19,7 @@ BUILDS = pin.ROOT / "build/extension"
 
 
 def file_name(stack: Stack) -> str:
-    """A name that changes with what goes into the binary, so that an equal name means reuse."""
+    """Return the binary's name. It has a hash of all inputs, so a namesake can be reused."""
     import torch
 
     inputs = [
@@ -78,7 +78,7 @@ def unpack_sources(folder: Path) -> Path:
 
 
 def _python_variables() -> dict[str, str]:
-    """What setuptools gives every extension."""
+    """Return the flags and folders that setuptools gives every extension."""
     config = sysconfig.get_config_vars()
     return {
         "PYTHON_INCLUDE_DIR": sysconfig.get_path("include"),
@@ -88,13 +88,13 @@ def _python_variables() -> dict[str, str]:
 
 
 def _torch_variables() -> dict[str, str]:
-    """What PyTorch gives every extension. Its CMake package would need a CUDA toolkit."""
+    """Return what PyTorch gives every extension. Its CMake package would need a CUDA toolkit."""
     import torch
     from torch.utils import cpp_extension
 
     # PyTorch has no function that tells its C++ standard, but its module names that one first.
     flags = re.findall(r"-std=c\+\+\d\d", inspect.getsource(cpp_extension))[:1]
-    # torch 2.8 also spells out pybind11's ABI.
+    # Up to release 2.8, PyTorch also spells out pybind11's ABI.
     for name in ("PYBIND11_COMPILER_TYPE", "PYBIND11_STDLIB", "PYBIND11_BUILD_ABI"):
         if value := getattr(torch._C, f"_{name}", None):
             flags.append(f'-D{name}="{value}"')

@@ -16,25 +16,59 @@ from pathlib import Path
 
 from .errors import BuildError
 
-PIP = re.compile(r"(-m)?pip[\d.]*|__pip-runner__\.py")
-# The options that decide where packages come from: those with a value, and those without.
-PIP_OPTIONS = (
-    (
+PIP_PROGRAM = re.compile(r"(-m)?pip[\d.]*|__pip-runner__\.py")
+SHORT_NAMES = {"--index-url": ["-i"], "--find-links": ["-f"]}
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """The options of an installer that decide where packages come from."""
+
+    with_value: list[str]
+    flags: list[str]
+    may_be_abbreviated: bool
+
+    def select(self, words: list[str]) -> list[str]:
+        """Return these options among a command's words, each spelled out as one word."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=self.may_be_abbreviated)
+        for name in self.with_value:
+            names = [name, *SHORT_NAMES.get(name, [])]
+            parser.add_argument(*names, dest=name, action="append", nargs="?", default=[])
+        for name in self.flags:
+            parser.add_argument(name, dest=name, action="store_true")
+        # Options may share a dash, as in -Ui URL.
+        words = [re.sub(r"^-[UIqv]+(?=[if])", "-", word) for word in words]
+        found = vars(parser.parse_known_args(words)[0])
+        options = [f"{name}={value}" for name in self.with_value for value in found[name] if value]
+        return options + [name for name in self.flags if found[name]]
+
+
+PIP_OPTIONS = SourceOptions(
+    with_value=(
         "--index-url --extra-index-url --find-links --trusted-host --proxy --cert --client-cert"
         " --keyring-provider --retries --resume-retries --timeout --cache-dir --uploaded-prior-to"
-    ),
-    "--no-index --no-cache-dir --no-proxy-env",
+    ).split(),
+    flags=["--no-index", "--no-cache-dir", "--no-proxy-env"],
+    may_be_abbreviated=True,
 )
-UV_OPTIONS = (
-    "--index-url --extra-index-url --find-links --index --default-index --config-file --project",
-    "--no-index --no-config --offline",
+UV_OPTIONS = SourceOptions(
+    with_value=(
+        "--index-url --extra-index-url --find-links --index --default-index --config-file --project"
+    ).split(),
+    flags=["--no-index", "--no-config", "--offline"],
+    may_be_abbreviated=False,
 )
-SHORT = {"--index-url": ["-i"], "--find-links": ["-f"]}
 
 
 @dataclass(frozen=True)
 class Installer:
-    """`uv` is uv's program if it is the installer. `options` are from the command line."""
+    """A running pip or uv.
+
+    Attributes:
+        uv: The path of uv, or None if pip is the installer.
+        options: The options on its command line that decide where packages come from.
+        folder: Its working directory, from which relative paths start.
+    """
 
     uv: str | None
     options: list[str]
@@ -42,31 +76,32 @@ class Installer:
 
     @classmethod
     def running(cls) -> "Installer":
+        """Describe the installer that has started this build."""
         parent = Path(f"/proc/{os.getppid()}")
         try:
             command = os.fsdecode((parent / "cmdline").read_bytes()).split("\0")
             folder = (parent / "cwd").resolve(strict=True)
         except OSError:  # A container's first process has no parent.
-            command, folder = [""], Path.cwd()
+            return cls.from_command([""], Path.cwd())
         return cls.from_command(command, folder)
 
     @classmethod
     def from_command(cls, command: list[str], folder: Path) -> "Installer":
+        """Describe the installer that was started with these words, in this folder."""
         # uv sets UV for all that it starts, even for a pip under `uv run`.
         uv = os.getenv("UV") or None
         if Path(command[0]).name == "uv":
-            return cls(uv, _select(command[1:], *UV_OPTIONS, abbreviated=False), folder)
+            return cls(uv, UV_OPTIONS.select(command[1:]), folder)
         for position, word in enumerate(command):
-            if PIP.fullmatch(Path(word).name):
-                options = _select(command[position + 1 :], *PIP_OPTIONS, abbreviated=True)
-                return cls(None, options, folder)
+            if PIP_PROGRAM.fullmatch(Path(word).name):
+                return cls(None, PIP_OPTIONS.select(command[position + 1 :]), folder)
         return cls(uv, [], Path.cwd())
 
     def uv_sources(self) -> str:
-        """uv's indexes and folders of wheels, as lines of a requirements file for pip."""
+        """Return uv's indexes and folders of wheels, as lines of a requirements file for pip."""
         assert self.uv
         with tempfile.TemporaryDirectory() as scratch:
-            # Named, or uv would write to the output-file in the user's settings.
+            # Without a file of ours, uv would write to the output-file in the user's settings.
             file = Path(scratch, "sources.txt")
             command = [self.uv, "pip", "compile", os.devnull, f"--output-file={file}"]
             command += ["--emit-index-url", "--emit-find-links", "--no-header", "--no-cache"]
@@ -86,7 +121,7 @@ class Installer:
 
 
 def pip_install_environment() -> dict[str, str]:
-    """The environment, with what `pip install` takes from pip's files added as PIP_ variables."""
+    """Return the environment, with the settings of `pip install` added as PIP_ variables."""
     command = [sys.executable, "-m", "pip", "config", "list"]
     # PIP_QUIET would empty the list, and PIP_USER would cut it down to the user's own file.
     environment = {**os.environ, "PIP_QUIET": "0", "PIP_USER": "0"}
@@ -97,19 +132,5 @@ def pip_install_environment() -> dict[str, str]:
         for name, value in re.findall(rf"^{section}\.([\w-]+)=(.*)$", listing, re.MULTILINE)
     }
     # pip takes an empty variable for one that is not set.
-    return variables | {k: v for k, v in os.environ.items() if v or k not in variables}
-
-
-def _select(words: list[str], with_value: str, without: str, abbreviated: bool) -> list[str]:
-    """The named options among a command's words, each spelled out as one word."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=abbreviated)
-    for name in with_value.split():
-        names = [name, *SHORT.get(name, [])]
-        parser.add_argument(*names, dest=name, action="append", nargs="?", default=[])
-    for name in without.split():
-        parser.add_argument(name, dest=name, action="store_true")
-    # Options may share a dash, as in -Ui URL.
-    words = [re.sub(r"^-[UIqv]+(?=[if])", "-", word) for word in words]
-    found = vars(parser.parse_known_args(words)[0])
-    options = [f"{name}={value}" for name in with_value.split() for value in found[name] if value]
-    return options + [name for name in without.split() if found[name]]
+    overriding = {name: text for name, text in os.environ.items() if text or name not in variables}
+    return variables | overriding

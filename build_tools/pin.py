@@ -14,11 +14,14 @@ EXTENSION_PIN_FILE = ROOT / "3rdparty/transformer_engine_torch.txt"
 
 
 class Pin(NamedTuple):
+    """The release of a file from upstream, and the hash that the file must have."""
+
     version: str
     sha256: str
 
 
 def read(pin_file: Path = PIN_FILE) -> Pin:
+    """Return what a pin file in 3rdparty/ says."""
     match = re.search(r"==(\S+)\s+--hash=sha256:(\w+)", pin_file.read_text(encoding="utf-8"))
     if match is None:
         raise BuildError(f"{pin_file} must say: {pin_file.stem}==VERSION --hash=sha256:HASH")
@@ -41,7 +44,8 @@ def fetch_extension_sdist(pin_file: Path = EXTENSION_PIN_FILE) -> Path:
 
 
 def _fetch(pin_file: Path, name: str, *pip_options: str) -> Path:
-    file, pinned = pin_file.with_name(name), read(pin_file).sha256
+    file = pin_file.with_name(name)
+    pinned = read(pin_file).sha256
     if not file.exists():
         advice = (
             "Or run `pip download --no-deps --no-build-isolation -r"

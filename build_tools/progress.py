@@ -5,6 +5,7 @@ import sys
 
 
 def say(message: str) -> None:
+    """Show one line of progress."""
     line = f"transformer_engine: {message}"
     print(line, file=sys.stderr, flush=True)
     # pip hides a build's output unless it fails, so write to the terminal too, if there is one.

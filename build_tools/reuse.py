@@ -10,12 +10,12 @@ from pathlib import Path
 from . import extension, pin, switches
 from .stack import Stack, installed_version
 
-# The mangled names of the namespaces at, c10, c10d and torch.
+# This matches the mangled names of the namespaces at, c10, c10d and torch.
 MISSING_FROM_TORCH = re.compile(r"undefined symbol: _Z[A-Z]*(2at|3c10|4c10d|5torch)")
 
 
-def our_extension(stack: Stack) -> Path | None:
-    """The binary that an earlier build left in build/, or installed."""
+def fork_extension(stack: Stack) -> Path | None:
+    """Return the binary for this PyTorch that an earlier build left in build/, or installed."""
     folders = [extension.BUILDS]
     for package in importlib.metadata.distributions(name="transformer_engine"):
         folders.append(Path(str(package.locate_file("transformer_engine"))))
@@ -35,13 +35,14 @@ def upstreams_extension_fits(stack: Stack) -> bool:
         return False
 
     built_with = {**switches.DEFAULTS}
+    # The binary is searched only if the user cares, and has set the switch.
     if os.getenv("NVTE_WITH_NCCL_EP"):
         built_with["NVTE_WITH_NCCL_EP"] = str(int(b"nvte_ep_" in binary.read_bytes()))
     return switches.read() == built_with and _links_with_torch(binary, stack)
 
 
 def _links_with_torch(binary: Path, stack: Stack) -> bool:
-    # The package does not record its PyTorch, and the one that is installed may not import.
+    # The package does not record its PyTorch, and importing it could crash, so the linker is asked.
     path = filter(None, [str(stack.torch_folder / "lib"), os.getenv("LD_LIBRARY_PATH")])
     environment = {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(path), "LC_ALL": "C"}
     result = subprocess.run(["ldd", "-r", binary], env=environment, capture_output=True, text=True)

@@ -19,7 +19,7 @@ from .stack import MIN_CUDNN, Stack
 
 FETCHED = ROOT / "build/tools"
 PROGRAMS = ("cmake", "ninja")
-# What the extension's sources include, and the part of CUDA that has it.
+# Each header that the extension includes, with the part of CUDA that has it. PyTorch brings these.
 HEADERS_WITH_TORCH = {
     "cuda_runtime.h": "cudart",
     "cublasLt.h": "cublas",
@@ -30,36 +30,41 @@ HEADERS_WITH_TORCH = {
     "cudnn.h": "cudnn",
     "nccl.h": "nccl",
 }
+# Only a CUDA toolkit has these, so the build fetches them where there is none.
 HEADERS_TO_FETCH = {"crt/host_config.h": "crt", "nv/target": "cccl"}
+NVIDIA_LIBRARY = re.compile(r"nvidia/\w+/lib/")
 
 
 def compiler() -> list[str]:
+    """Return the words of the command that runs the C++ compiler."""
     return shlex.split(os.getenv("CXX") or "c++")
 
 
 def program(name: str) -> Path:
+    """Return the path of a program, which is fetched as a wheel if it is not installed."""
     # The environment need not be activated.
     path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     if installed := shutil.which(name, path=path):
         return Path(installed)
-    fetched = next(f for f in _fetch(name).rglob(name) if f.parent.name in ("bin", "scripts"))
+    namesakes = _fetch(name).rglob(name)
+    fetched = next(file for file in namesakes if file.parent.name in ("bin", "scripts"))
     fetched.chmod(0o755)
     return fetched
 
 
 def provide_modules() -> None:
-    """A new venv of Python 3.10 or 3.11 lacks these. From release 71, setuptools brings both."""
+    """Make `packaging` and `wheel` importable, as a new venv of Python 3.10 or 3.11 lacks them."""
     for name in ("packaging", "wheel"):
         if importlib.util.find_spec(name) is None:
             folder = str(_fetch(name))
             sys.path.append(folder)
-            # For upstream's setup.py, which pip runs when it downloads the sdist.
+            # Upstream's setup.py needs them too, and pip runs that when it downloads the sdist.
             paths = filter(None, [os.getenv("PYTHONPATH"), folder])
             os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 
 
 def cuda_includes(stack: Stack) -> list[Path]:
-    """Folders that hold every CUDA header which the extension needs."""
+    """Return folders that hold every CUDA header of the extension, and fetch what is missing."""
     folders = installed_includes(stack)
     for part in missing_headers(HEADERS_TO_FETCH, folders).values():
         folders += _fetch(stack.requirement(part)).glob("nvidia/*/include")
@@ -71,7 +76,7 @@ def cuda_includes(stack: Stack) -> list[Path]:
 
 
 def installed_includes(stack: Stack) -> list[Path]:
-    """The toolkit's headers first, as in upstream's build, and pip's for what it lacks."""
+    """Return the toolkit's folder of headers first, as upstream's build does, and then pip's."""
     other_cuda = re.compile(rf"cu(?!{stack.cuda_major})\d+")
     from_pip = sorted(stack.nvidia_folder.glob("*/include"))
     from_pip = [folder for folder in from_pip if not other_cuda.fullmatch(folder.parent.name)]
@@ -79,7 +84,8 @@ def installed_includes(stack: Stack) -> list[Path]:
 
 
 def missing_headers(parts: dict[str, str], folders: list[Path]) -> dict[str, str]:
-    """Ask the compiler, which also knows the system's folders and CPATH."""
+    """Return the items of `parts` whose header is neither in `folders` nor on the system."""
+    # The compiler is asked, as it also knows the system's folders and CPATH.
     probe = "".join(f"#if !__has_include(<{name}>)\n{name}\n#endif\n" for name in parts)
     missing = _preprocess(probe, folders)
     return {name: part for name, part in parts.items() if name in missing}
@@ -116,8 +122,11 @@ def _fetch(requirement: str) -> Path:
     if folder.exists():
         return folder
     FETCHED.mkdir(parents=True, exist_ok=True)
+    arguments = ["--only-binary=:all:", requirement]
     # An extra of cuda-toolkit is nothing but its dependencies.
-    arguments = ["--only-binary=:all:", requirement, *([] if "[" in requirement else ["--no-deps"])]
+    has_extra = "[" in requirement
+    if not has_extra:
+        arguments.append("--no-deps")
     advice = f"Or install it first: pip install {shlex.quote(requirement)}"
     # The folder gets its name last, so that an interrupted build leaves no half of it.
     with tempfile.TemporaryDirectory(dir=FETCHED) as scratch:
@@ -126,7 +135,7 @@ def _fetch(requirement: str) -> Path:
         for file in Path(scratch).glob("*.whl"):
             with zipfile.ZipFile(file) as wheel:
                 # Only NVIDIA's headers are needed, and cuDNN's libraries take a gigabyte.
-                names = [n for n in wheel.namelist() if not re.match(r"nvidia/\w+/lib/", n)]
+                names = [name for name in wheel.namelist() if not NVIDIA_LIBRARY.match(name)]
                 wheel.extractall(unpacked, names)
         unpacked.rename(folder)
     return folder

@@ -29,4 +29,4 @@ te_install() {
 te_step requirements build_tools/requirements.txt te_requirements || return
 te_step fork "setup.py CMakeLists.txt 3rdparty/transformer_engine.txt
     3rdparty/transformer_engine_torch.txt build_tools transformer_engine
-    te_checkpoint.py te_lightning_callbacks.py" te_install || return
+    te_checkpoint.py te_doctor te_lightning_callbacks.py" te_install || return

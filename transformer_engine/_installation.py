@@ -1,4 +1,4 @@
-"""What the import does to fit this installation to the PyTorch and CUDA beside it."""
+"""Check at import that this installation fits the PyTorch beside it, and say how to mend it."""
 
 import importlib.metadata
 import importlib.util
@@ -11,7 +11,7 @@ from types import ModuleType
 
 import torch
 
-# setup.py writes this, except into a wheel that is for any machine.
+# setup.py writes this file, except into a wheel that is for any PyTorch.
 BUILT_FOR = Path(__file__).with_name("BUILT_FOR.json")
 CORE_PACKAGES = ("transformer_engine_cu12", "transformer_engine_cu13")
 
@@ -38,7 +38,11 @@ def check_torch(minimum: str) -> None:
 
 
 def load_extension(spec: ModuleSpec) -> ModuleType:
-    """Load a compiled extension. Upstream's package of it does not record its PyTorch."""
+    """Load a compiled extension, and explain a failure that comes from another PyTorch.
+
+    `check_torch` cannot foresee it for NVIDIA's package of the extension, which does not record
+    the PyTorch that it was compiled for.
+    """
     try:
         return importlib.util.module_from_spec(spec)
     except ImportError as error:
@@ -51,32 +55,48 @@ def load_extension(spec: ModuleSpec) -> ModuleType:
 
 
 def reinstall_command() -> str:
-    """A shell command that builds the package anew, from where it was installed."""
-    package = importlib.metadata.distribution("transformer_engine")
-    if (package.read_text("INSTALLER") or "").strip() == "uv":
-        uninstall = ["uv", "pip", "uninstall", "--python", sys.executable]
-        install = ["uv", "pip", "install", "--python", sys.executable]
-    else:
-        uninstall = [sys.executable, "-m", "pip", "uninstall", "--yes"]
-        install = [sys.executable, "-m", "pip", "install"]
-
+    """Return a shell command that builds the package anew, with its dependencies."""
     # --force-reinstall would replace torch too, or with --no-deps keep a core for another CUDA.
-    uninstall.append("transformer_engine")
+    packages = ["transformer_engine"]
     cores = [name for name in CORE_PACKAGES if any(importlib.metadata.distributions(name=name))]
-    if cores != [f"transformer_engine_cu{str(torch.version.cuda).partition('.')[0]}"]:
-        uninstall += cores  # They share their files, so none can stay.
-
-    source = _source(json.loads(package.read_text("direct_url.json") or "{}"))
-    install += ["--no-build-isolation", "--no-cache-dir", source or "."]
-    command = f"{shlex.join(uninstall)} && {shlex.join(install)}"
-    return command if source else f"{command}  # in a clone of the fork"
+    needed_core = f"transformer_engine_cu{str(torch.version.cuda).partition('.')[0]}"
+    if cores != [needed_core]:
+        packages += cores  # They share their files, so none can stay.
+    uninstall = shlex.join([*_installer("uninstall"), *packages])
+    return f"{uninstall} && {_install_command()}"
 
 
-def _source(origin: dict) -> str | None:
-    """What the installer was given (PEP 610), unless that was a ready wheel."""
+def repair_command() -> str:
+    """Return a shell command that restores the fork's files, and reuses its compiled extension."""
+    return _install_command("--no-deps", "--force-reinstall")
+
+
+def _install_command(*options: str) -> str:
+    source = _source()
+    words = [*_installer("install"), *options, "--no-build-isolation", "--no-cache-dir"]
+    if source is None:
+        return f"{shlex.join(words)} .  # in a clone of the fork"
+    return shlex.join([*words, source])
+
+
+def _installer(action: str) -> list[str]:
+    """Return the first words of a command for the pip or uv that installed the package."""
+    installer = importlib.metadata.distribution("transformer_engine").read_text("INSTALLER")
+    if (installer or "").strip() == "uv":
+        return ["uv", "pip", action, "--python", sys.executable]
+    confirmation = ["--yes"] if action == "uninstall" else []
+    return [sys.executable, "-m", "pip", action, *confirmation]
+
+
+def _source() -> str | None:
+    """Return what the installer was given (PEP 610), unless that was a ready wheel."""
+    record = importlib.metadata.distribution("transformer_engine").read_text("direct_url.json")
+    origin = json.loads(record or "{}")
     url = origin.get("url")
     if url is None or url.endswith(".whl"):
         return None
     if repository := origin.get("vcs_info"):
         url = f"{repository['vcs']}+{url}@{repository['commit_id']}"
-    return f"{url}#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else url
+    if "subdirectory" in origin:
+        url += f"#subdirectory={origin['subdirectory']}"
+    return url

@@ -6,12 +6,12 @@ import sys
 import threading
 import venv
 
-import local_index
 import pytest
 
 from build_tools import pin, toolchain
 from build_tools.errors import BuildError
 from build_tools.installer import Installer
+from support import local_index
 
 TOOL = "build-tool"
 # A project whose build fetches a program, as ours does.

@@ -12,12 +12,12 @@ import tarfile
 from pathlib import Path
 
 import pytest
-import recording_compiler
 import torch.utils.cpp_extension  # noqa: F401
 
 from build_tools import dependencies, extension, pin, switches
 from build_tools.errors import BuildError
 from build_tools.stack import Stack
+from support import recording_compiler
 
 FLIPPED = {
     **{name: str(1 - int(default)) for name, default in switches.DEFAULTS.items()},
@@ -103,7 +103,7 @@ def test_the_dependencies_are_upstreams():
         metadata = sdist.extractfile(min(n for n in sdist.getnames() if n.endswith("/PKG-INFO")))
         requirements = email.message_from_binary_file(metadata).get_all("Requires-Dist")
     others = [line for line in requirements if not re.match("torch>|.*_engine_cu", line)]
-    assert others == dependencies.UPSTREAMS
+    assert others == dependencies.OF_UPSTREAM
 
 
 @pytest.mark.parametrize("jobs", [1, 3])

@@ -1,6 +1,5 @@
-"""The import refuses a build for another PyTorch, and needs neither a driver nor a venv."""
+"""The import refuses a build for another PyTorch, and gives the command that mends it."""
 
-import ctypes
 import importlib.metadata
 import importlib.util
 import json
@@ -17,6 +16,7 @@ from torch.torch_version import TorchVersion
 from build_tools import editing, pin, plan
 from build_tools.edits.packaging_only import EDITS
 from build_tools.stack import MIN_TORCH, Stack
+from support.shared_libraries import compile_library
 
 
 @pytest.fixture
@@ -56,13 +56,6 @@ def record(site, package, origin=None, installer="pip"):
     (info / "direct_url.json").write_text(json.dumps(origin) if origin else "")
 
 
-def compile_library(file, code, *options):
-    file.parent.mkdir(parents=True, exist_ok=True)
-    command = ["c++", "-shared", "-fPIC", "-x", "c++", "-", "-o", file, "-x", "none", *options]
-    subprocess.run(command, input=code, text=True, check=True)
-    return file
-
-
 @pytest.mark.parametrize(
     "version, cuda, removed",
     [
@@ -86,12 +79,12 @@ def test_a_wheel_for_another_torch(version, cuda, removed, installation, tmp_pat
 
 def test_a_portable_wheel_takes_any_torch_that_is_new_enough(installation, tmp_path, monkeypatch):
     plan.portable().add_files(tmp_path)
-    for version in ("2.8.0+cu128", "2.10.0"):
+    for version in ("2.7.0a0+7c8ec84dab.nv25.03", "2.7.1+cu126", "2.10.0"):
         use_torch(monkeypatch, version, "12.8")
-        installation.check_torch("2.8")
-    use_torch(monkeypatch, "2.7.1+cu126", "12.6")
-    with pytest.raises(RuntimeError, match="needs torch 2.8 or newer"):
-        installation.check_torch("2.8")
+        installation.check_torch("2.7")
+    use_torch(monkeypatch, "2.6.0+cu124", "12.4")
+    with pytest.raises(RuntimeError, match="needs torch 2.7 or newer"):
+        installation.check_torch("2.7")
 
 
 @pytest.mark.parametrize(
@@ -107,6 +100,9 @@ def test_the_command_names_the_installer_and_source(origin, source, installation
     record(tmp_path, "transformer_engine", origin, installer="uv")
     command = installation.reinstall_command()
     assert command.startswith("uv pip uninstall") and command.endswith(f"--no-cache-dir {source}")
+    repair = installation.repair_command()
+    assert repair.startswith("uv pip install") and repair.endswith(f"--no-cache-dir {source}")
+    assert "--no-deps --force-reinstall" in repair
 
 
 def test_an_extension_that_lacks_a_symbol_of_torch(installation, tmp_path):
@@ -115,37 +111,6 @@ def test_an_extension_that_lacks_a_symbol_of_torch(installation, tmp_path):
     spec = importlib.util.spec_from_file_location("transformer_engine_torch", binary)
     with pytest.raises(ImportError, match="(?s)undefined symbol.*pip install --no-build-isolation"):
         installation.load_extension(spec)
-
-
-def needing(missing, file):
-    """A library that links to another, which is then deleted."""
-    absent = compile_library(file.with_name("absent"), "", f"-Wl,-soname,{missing}")
-    compile_library(file, "", f"-Wl,-soname,{file.name}", "-Wl,--no-as-needed", absent)
-    absent.unlink()
-    return str(file)
-
-
-def test_a_library_that_lacks_anything_but_the_driver_is_an_error(installation, tmp_path):
-    with pytest.raises(OSError, match="libabsent.so.1"):
-        installation.load_libraries([needing("libabsent.so.1", tmp_path / "libbroken.so.9")])
-
-
-def test_the_package_loads_libraries_outside_the_venv_and_without_a_driver(
-    installation, edited, tmp_path, monkeypatch
-):
-    folder = tmp_path / "user-site/nvidia/example/lib"
-    compile_library(folder / "libexample.so.9", 'extern "C" int answer() { return 42; }')
-    needing("libcuda.so.1", folder / "libexample_engine.so.9")
-    monkeypatch.syspath_prepend(tmp_path / "user-site")
-    # This keeps the module from loading the real libraries.
-    monkeypatch.setenv("NVTE_PROJECT_BUILDING", "1")
-    source = edited["transformer_engine/common/__init__.py"]
-    common = {"__file__": str(tmp_path / "common/__init__.py"), "_installation": installation}
-    exec(source.replace("from transformer_engine import _installation", ""), common)
-    found, libraries = common["_load_cuda_library_from_python"]("example", strict=True)
-    assert found and [lib.answer() for lib in libraries if hasattr(lib, "answer")] == [42]
-    # As NVIDIA's core library links to cuDNN's engine.
-    ctypes.CDLL(needing("libexample_engine.so.9", tmp_path / "libcore.so"))
 
 
 def test_the_package_checks_torch_before_it_loads_a_library(edited, tmp_path):

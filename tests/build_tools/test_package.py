@@ -9,12 +9,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import recording_compiler
 
 from build_tools import assemble, pin, stock
 from build_tools.edits import PACKAGE_EDITS
 from build_tools.edits.packaging_only import EXTENSION_EDITS
 from build_tools.errors import BuildError
+from support import recording_compiler
 
 
 def run(*command, **options):
@@ -51,9 +51,11 @@ def source(tmp_path):
 def test_the_sdist_builds_the_same_wheel(files, source, tmp_path):
     build = run("-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "-w", tmp_path, source)
     assert build.returncode == 0, build.stderr
-    (path,) = tmp_path.glob("transformer_engine-*+dcp.*-py3-none-any.whl")
+    (path,) = tmp_path.glob("transformer_engine-*+dcp.*-py3-none-linux_*.whl")
     with zipfile.ZipFile(path) as wheel:
-        assert {n: wheel.read(n) for n in wheel.namelist() if ".dist-info" not in n} == files
+        packed = {name: wheel.read(name) for name in wheel.namelist() if ".dist-info" not in name}
+    assert {name: packed.pop(name) for name in files} == files
+    assert {os.path.dirname(name) for name in packed} == {"transformer_engine/stand_ins"}
     # Python started in a checkout would take such metadata for the installed package's.
     assert list(source.glob("*.egg-info")) == []
 
@@ -110,11 +112,12 @@ def fork(tmp_path):
     """A copy of the fork to spoil, with the compiled libraries that are installed."""
     package = stock.lay_out(tmp_path / "stock") / "transformer_engine"
     assemble.write_package(pin.fetch_wheel(), tmp_path)
-    (tmp_path / "transformer_engine/wheel_lib").symlink_to(package / "wheel_lib")
+    for name in ("wheel_lib", "stand_ins"):
+        (tmp_path / "transformer_engine" / name).symlink_to(package / name)
     return tmp_path
 
 
-def test_our_extension_wins_over_a_leftover_package(fork):
+def test_the_forks_extension_wins_over_a_leftover_package(fork):
     package = fork / "stock/transformer_engine"
     binary = next(iter([*package.glob("*.so"), *package.glob("wheel_lib/*_torch*.so")]))
     ours = fork / "transformer_engine/transformer_engine_torch.0123.cpython.so"
@@ -142,6 +145,18 @@ def test_stocks_files_over_ours_fail_at_import(tmp_path):
     assert "version mismatch" in result.stderr and "+dcp." in result.stderr
 
 
+def test_stock_differs_from_nvidias_only_in_how_it_loads_libraries(tmp_path):
+    stock.lay_out(tmp_path)
+    stock.lay_out(tmp_path)  # The folder may be used again.
+    with zipfile.ZipFile(pin.fetch_wheel()) as wheel:
+        names = [name for name in wheel.namelist() if not name.endswith("/")]
+        changed = [name for name in names if (tmp_path / name).read_bytes() != wheel.read(name)]
+    assert changed == ["transformer_engine/common/__init__.py"]
+    script = "import transformer_engine.pytorch, transformer_engine as te; print(te.__version__)"
+    result = run("-c", script, env={"PYTHONPATH": str(tmp_path)}, cwd=tmp_path)
+    assert result.stdout.strip() == pin.read().version, result.stderr
+
+
 def test_the_gpu_suite_fails_without_a_gpu():
     script = pin.ROOT / "qa/L1_pytorch_distributed_unittest/test.sh"
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -153,4 +168,6 @@ def test_the_gpu_suite_fails_without_a_gpu():
 def test_the_demo_without_a_gpu():
     result = run(pin.ROOT / "examples/demo.py", env={"CUDA_VISIBLE_DEVICES": ""})
     assert result.returncode == 0, result.stderr
-    assert "Training needs a GPU" in result.stdout and "identical, bit for bit" in result.stdout
+    assert "identical, bit for bit, on the emulated kernels" in result.stdout
+    losses = [float(line.split()[1]) for line in result.stdout.splitlines() if line[:3] == "  1"]
+    assert len(losses) == 10 and losses[-1] < losses[0]

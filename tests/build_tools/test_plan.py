@@ -3,12 +3,15 @@
 import dataclasses
 import importlib.metadata
 import subprocess
+import sys
 import sysconfig
 
 import pytest
+from packaging.requirements import Requirement
 
 from build_tools import dependencies, pin, plan, reuse, switches
-from build_tools.stack import MIN_TORCH, Stack
+from build_tools.stack import Stack
+from support.shared_libraries import compile_library
 
 VERSION = pin.read().version
 UPSTREAMS_PACKAGE = f"transformer_engine_torch=={VERSION}"
@@ -18,7 +21,7 @@ UPSTREAMS_PACKAGE = f"transformer_engine_torch=={VERSION}"
 def stack(monkeypatch):
     for name in switches.DEFAULTS:
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(reuse, "our_extension", lambda stack: None)
+    monkeypatch.setattr(reuse, "fork_extension", lambda stack: None)
     return Stack.installed()
 
 
@@ -83,8 +86,42 @@ def test_an_old_cudnn_pin_is_overridden(tmp_path):
     assert [line for line in requirements if "torch" in line or "nvdlfw" in line] == []
     new = dataclasses.replace(old, torch_requirements=("nvidia-cudnn-cu12==9.19.0.56",))
     requirements = dependencies.for_stack(new, VERSION, with_upstreams_extension=False)
-    assert f"torch>={MIN_TORCH}" in requirements
+    assert dependencies.TORCH in requirements
     assert "nvidia-cudnn-cu12>=9.12" not in requirements
+
+
+def test_a_containers_torch_meets_the_requirement():
+    assert "2.7.0a0+7c8ec84dab.nv25.3" in Requirement(dependencies.TORCH).specifier
+
+
+@pytest.mark.parametrize(
+    "version, is_from_pip, is_replaced",
+    [(91002, False, True), (91900, True, True), (91200, False, False)],
+    ids=["too old", "replaced by an earlier install", "new enough"],
+)
+def test_a_systems_cudnn_gives_way_only_if_too_old(version, is_from_pip, is_replaced, tmp_path):
+    stack = Stack("2.8.0a0", "12.9", tmp_path / "torch", ("numpy",), version, is_from_pip)
+    requirements = dependencies.for_stack(stack, VERSION, with_upstreams_extension=False)
+    assert ("nvidia-cudnn-cu12>=9.12" in requirements) == is_replaced
+
+    for folder, answer in [("nvidia/cudnn/lib", 1), ("system", 0)]:
+        code = f'extern "C" int is_from_pip() {{ return {answer}; }}'
+        compile_library(tmp_path / folder / "libcudnn.so.9", code)
+    (tmp_path / "transformer_engine").mkdir()
+    (tmp_path / "te_newer_cudnn.pth").write_text("import left_by_an_earlier_build")
+    plan.Plan(requirements, stack).add_files(tmp_path / "transformer_engine")
+    script = (
+        "import ctypes, site; site.addsitedir('.');"
+        " print(ctypes.CDLL('libcudnn.so.9').is_from_pip())"
+    )
+    result = subprocess.run(
+        [sys.executable, "-S", "-c", script],
+        cwd=tmp_path,
+        env={"LD_LIBRARY_PATH": str(tmp_path / "system")},
+        capture_output=True,
+        text=True,
+    )
+    assert (result.stdout, result.stderr) == (f"{int(is_replaced)}\n", "")
 
 
 def test_curand_is_asked_for_only_where_it_is_missing(tmp_path, monkeypatch):

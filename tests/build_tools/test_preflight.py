@@ -7,12 +7,12 @@ import subprocess
 import sys
 import venv
 
-import local_index
 import pytest
 
 from build_tools import pin, preflight, toolchain
 from build_tools.errors import BuildError
 from build_tools.stack import KNOWN_GOOD_TORCH, MIN_TORCH
+from support import local_index
 
 # A compiler that sees only the folders that it is given, whatever this machine has installed.
 COMPILER = "c++ -nostdinc"
@@ -32,6 +32,7 @@ def stack(tmp_path, monkeypatch):
     variables = {"NVTE_BUILD_USE_NVIDIA_WHEELS": "1", "CXX": COMPILER, "CPATH": "", "UV": ""}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(preflight.reuse, "upstreams_extension_fits", lambda stack: False)
     return preflight.Stack("2.15.0", "13.2", tmp_path / "torch")
 
 
@@ -45,7 +46,7 @@ def test_no_cuda_torch(stack, cuda):
     assert "Run: pip install torch==" in problem
 
 
-@pytest.mark.parametrize("version", ["2.4.1+cu121", "2.7.1", f"{MIN_TORCH}.0a0+5228986"])
+@pytest.mark.parametrize("version", ["2.4.1+cu121", "2.6.0", "2.6.0a0+ecf3bae40a.nv25.01"])
 def test_an_old_torch_is_refused(version, stack, monkeypatch):
     old = dataclasses.replace(stack, torch_version=version)
     monkeypatch.setattr(preflight.Stack, "installed", lambda: old)
@@ -53,8 +54,16 @@ def test_an_old_torch_is_refused(version, stack, monkeypatch):
         preflight.check(VERSION)
 
 
-@pytest.mark.parametrize("version", [f"{MIN_TORCH}.0+cu128", KNOWN_GOOD_TORCH.partition("==")[2]])
-def test_the_oldest_torch_and_the_advised_one_pass(version, stack):
+@pytest.mark.parametrize(
+    "version",
+    [
+        f"{MIN_TORCH}.0+cu128",
+        f"{MIN_TORCH}.0a0+7c8ec84dab.nv25.03",
+        "2.8.0a0+5228986c39.nv25.06",
+        KNOWN_GOOD_TORCH.partition("==")[2],
+    ],
+)
+def test_a_torch_that_passes(version, stack):
     assert list(preflight.torch_problems(dataclasses.replace(stack, torch_version=version))) == []
 
 
@@ -144,9 +153,18 @@ def test_no_compiler(stack, monkeypatch):
     assert "apt-get install g++" in problem
 
 
-def test_a_cublas_that_torch_pins_too_old(stack):
-    old = dataclasses.replace(stack, torch_requirements=("cuda-toolkit[cublas,cudart]==13.0.2",))
-    assert any("cuBLAS 13.2 or newer" in problem for problem in preflight.library_problems(old))
+@pytest.mark.parametrize(
+    "requirements, is_reported",
+    [
+        (("nvidia-cudnn-cu13==9.19.0.56",), True),
+        (("nvidia-cudnn-cu12==9.10.2.21",), False),
+        ((), False),
+    ],
+    ids=["hidden or downgraded", "pinned by torch", "the system's"],
+)
+def test_an_old_cudnn_is_reported_unless_the_install_replaces_it(requirements, is_reported, stack):
+    old = dataclasses.replace(stack, cudnn_version=91002, torch_requirements=requirements)
+    assert len(list(preflight.cudnn_problems(old))) == is_reported
 
 
 @pytest.mark.parametrize(
@@ -160,18 +178,38 @@ def test_a_cublas_that_torch_pins_too_old(stack):
         ("transformer-engine-cu13==2.21.0", False),
         ("transformer-engine==2.8.0; python_version < '3'", False),
         ("# transformer-engine==2.8.0", False),
+        ("transformer-engine>2.20,<3", False),
+        ("nvidia-cudnn-frontend==1.12.0", True),
+        ("nvidia_cudnn_frontend<1.29", True),
+        ("nvidia-cudnn-frontend>1.30,<2", False),
+        ("nvidia-cudnn-frontend==1.*", False),
+        ("torch==2.7.0a0+7c8ec84dab.nv25.3", False),
+        ("torch @ file:///opt/pytorch/torch.whl", False),
+        ("onnx==1.17.0", False),
     ],
 )
 def test_a_constraint_file(line, conflicts, stack, tmp_path, monkeypatch):
     file = tmp_path / "constraint.txt"
     file.write_text(f"numpy<3\n{line}\ntransformers==5.0\n")
-    monkeypatch.setattr(preflight, "pip_install_environment", lambda: {"PIP_CONSTRAINT": str(file)})
-    problems = list(preflight.constraint_problems(VERSION))
+    monkeypatch.setenv("PIP_CONSTRAINT", str(file))
+    problems = list(preflight.constraint_problems(stack, VERSION))
     assert len(problems) == conflicts
     for problem in problems:
         assert str(file) in problem and "ResolutionImpossible" in problem
         subprocess.run(problem.partition("Run: ")[2], shell=True, check=True)
         assert file.read_text() == "numpy<3\ntransformers==5.0\n"
+
+
+def test_the_dockerfile_removes_the_conflicting_pins_only(stack, tmp_path, monkeypatch):
+    kept = "torch==2.8.0a0+5228986c39.nv25.6\ntransformers==4.52.4\n"
+    file = tmp_path / "constraint.txt"
+    file.write_text(f"nvidia-cudnn-frontend==1.12.0\n{kept}transformer_engine==2.4.0+3cd6870\n")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(file))
+    assert list(preflight.constraint_problems(stack, VERSION)) != []
+    first_command = (pin.ROOT / "Dockerfile").read_text().split("\nRUN ")[1].splitlines()[0]
+    subprocess.run(first_command, shell=True, check=True)
+    assert file.read_text() == kept
+    assert list(preflight.constraint_problems(stack, VERSION)) == []
 
 
 @pytest.mark.parametrize("variable, release", [("", "2.8.0"), ("other.txt", "2.9.0")])
@@ -181,7 +219,7 @@ def test_where_pip_is_given_a_constraint_file(variable, release, stack, tmp_path
     (tmp_path / "pip.conf").write_text(f"[install]\nconstraint = {tmp_path}/constraint.txt\n")
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     monkeypatch.setenv("PIP_CONSTRAINT", variable and str(tmp_path / variable))
-    (problem,) = preflight.constraint_problems(VERSION)
+    (problem,) = preflight.constraint_problems(stack, VERSION)
     assert f"pins transformer-engine=={release}" in problem
 
 
