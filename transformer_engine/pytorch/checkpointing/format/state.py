@@ -51,7 +51,7 @@ _OPTIONAL_FIELDS = {
     "weight_scale_inv": (tuple, list, _NONE),
 }
 # This package always writes these keys. A writer that does not track them leaves them out.
-_DEFAULTS = {"missed_updates": (0, 0), "per_rank": False}
+_DEFAULTS = {"module": None, "missed_updates": (0, 0), "per_rank": False}
 _RECIPE_FIELDS = {
     "name": (str,),
     "margin": (int, float),

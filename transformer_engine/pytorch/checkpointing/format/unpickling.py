@@ -21,10 +21,15 @@ _LARGEST_TUPLE = 1000
 
 
 class Record:
-    """Stands in for an object. It keeps all that the pickle would have built that object from."""
+    """What `RecordUnpickler` makes in place of an object.
 
-    # The class or function that the pickle names, with its module. Then that module alone.
+    It keeps all that the pickle would have built the object from: the arguments of the call, the
+    state for `__setstate__`, and any items or elements that were added to it.
+    """
+
+    # The full name of the class or function that the pickle calls, such as "torch.Size".
     name = ""
+    # The module in that name.
     module = ""
     # What was called, unless the object was made by its class's `__new__` alone.
     function: object = None
@@ -36,8 +41,11 @@ class Record:
 
     def __new__(cls, /, *arguments: object, **keywords: object) -> Record:
         record = super().__new__(cls)
-        record.arguments, record.keywords = arguments, keywords
-        record.saved_state, record.items, record.elements = None, {}, []
+        record.arguments = arguments
+        record.keywords = keywords
+        record.saved_state = None
+        record.items = {}
+        record.elements = []
         return record
 
     def __init__(self, /, *arguments: object, **keywords: object) -> None:
@@ -53,11 +61,13 @@ class Record:
 
     @property
     def state(self) -> Any:
-        """The object's attributes. One with `__slots__` has two dicts of them."""
-        state = self.saved_state
-        if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):
-            return {**(state[0] if isinstance(state[0], dict) else {}), **state[1]}
-        return state
+        """The object's attributes. Those of a class with `__slots__` are saved as two dicts."""
+        if not isinstance(self.saved_state, tuple) or len(self.saved_state) != 2:
+            return self.saved_state
+        attributes, slots = self.saved_state
+        if not isinstance(slots, dict):
+            return self.saved_state
+        return {**attributes, **slots} if isinstance(attributes, dict) else dict(slots)
 
     def __setitem__(self, key: object, value: object) -> None:
         self.items[key] = value
@@ -74,27 +84,34 @@ class PersistentId(Record):
 
 
 def record_class(module: str, name: str) -> type[Record]:
-    """Stands in for a class or function."""
+    """Return the subclass of `Record` that takes the place of the class or function `name`."""
     return type("Record", (Record,), {"name": f"{module}.{name}", "module": module})
 
 
 class RecordUnpickler(pickle.Unpickler):
-    """`classes` has a record class for each global that the pickle has named."""
+    """Unpickles plain values as usual, and every other object as a `Record`.
+
+    After `load()`, `classes` has the record class of each global that the pickle has named.
+    """
 
     def __init__(self, data: bytes) -> None:
         super().__init__(io.BytesIO(data), encoding="latin1")
         self.classes: dict[str, type[Record]] = {}
-        self._real: dict[str, object] = {
+        # These globals are harmless, so they are run.
+        self._harmless: dict[str, object] = {
             "collections.OrderedDict": lambda: collections.OrderedDict(),
-            # Protocol 2 has no opcode for bytes. A pickle may pass one long text many times.
+            # Protocol 2 writes bytes as a call of this. Without the cache, a pickle that passes one
+            # long text many times would fill the memory.
             "_codecs.encode": functools.cache(lambda text, _: text.encode("latin1")),
         }
 
     def find_class(self, module: str, name: str) -> object:
         path = f"{module}.{name}"
-        if path not in self._real and path not in self.classes:
+        if path in self._harmless:
+            return self._harmless[path]
+        if path not in self.classes:
             self.classes[path] = record_class(module, name)
-        return self._real.get(path) or self.classes[path]
+        return self.classes[path]
 
     def persistent_load(self, pid: Iterable[object]) -> PersistentId:
         return PersistentId(*pid)
@@ -107,34 +124,51 @@ def check_limits(data: bytes) -> None:
     depth, in which one tuple may stand many times.
     """
     stream = io.BytesIO(data)
-    # For each value: how many values it takes to hash it.
-    sizes: list[int] = []
-    memo: dict[object, int] = {}
-    marks = []
+    stack = _Stack()
     for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
-        name, before = opcode.name, opcode.stack_before
         if count > _MAX_OPCODES:
             raise ValueError(f"more than {_MAX_OPCODES} opcodes")
-        if name == "MEMOIZE" or name.endswith("PUT"):
-            index = len(memo) if argument is None else argument
-            if index > count:
-                raise ValueError("a memo index is too large")
-            memo[index] = sizes[-1]
-        elif name.endswith("GET") or name == "DUP":
-            sizes.append(sizes[-1] if argument is None else memo[argument])
-        elif name == "MARK":
-            marks.append(len(sizes))
-        else:
-            start = len(sizes) - len(before)
-            if pickletools.markobject in before:
-                start = marks.pop() - before.index(pickletools.markobject)
-            size = 1 + sum(sizes[start:]) if name.startswith(("TUPLE", "FROZENSET")) else 1
-            if size > _LARGEST_TUPLE:
-                raise ValueError("a tuple is too large")
-            sizes[start:] = [size] * len(opcode.stack_after)
-    # A stray STOP would give a part of the pickle.
+        stack.follow(opcode, argument, count)
+    # Damage that makes a STOP opcode would otherwise pass for a shorter pickle.
     if stream.read(1):
         raise ValueError("bytes after the end")
+
+
+class _Stack:
+    """Follows the unpickler's stack. In place of each value it has the work of hashing that."""
+
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
+        self.memo: dict[object, int] = {}
+        self.marks: list[int] = []
+
+    def follow(self, opcode: pickletools.OpcodeInfo, argument: Any, count: int) -> None:
+        """Do what an opcode does. `count` is the number of opcodes before it."""
+        if opcode.name == "MEMOIZE" or opcode.name.endswith("PUT"):
+            index = len(self.memo) if argument is None else argument
+            if index > count:
+                raise ValueError("a memo index is too large")
+            self.memo[index] = self.sizes[-1]
+        elif opcode.name.endswith("GET"):
+            self.sizes.append(self.memo[argument])
+        elif opcode.name == "DUP":
+            self.sizes.append(self.sizes[-1])
+        elif opcode.name == "MARK":
+            self.marks.append(len(self.sizes))
+        else:
+            self._replace_operands(opcode)
+
+    def _replace_operands(self, opcode: pickletools.OpcodeInfo) -> None:
+        operands = opcode.stack_before
+        if pickletools.markobject in operands:
+            start = self.marks.pop() - operands.index(pickletools.markobject)
+        else:
+            start = len(self.sizes) - len(operands)
+        hashes_its_items = opcode.name.startswith(("TUPLE", "FROZENSET"))
+        size = 1 + sum(self.sizes[start:]) if hashes_its_items else 1
+        if size > _LARGEST_TUPLE:
+            raise ValueError("a tuple is too large")
+        self.sizes[start:] = [size] * len(opcode.stack_after)
 
 
 class Archive:
@@ -145,7 +179,7 @@ class Archive:
         self.members = {info.filename.partition("/")[2]: info for info in self.zip.infolist()}
 
     def open(self, name: str) -> IO[bytes]:
-        """A member, which is compared with its checksum when it has been read to the end."""
+        """Open a member. It is compared with its checksum when it has been read to the end."""
         info = self.members[name]
         # torch.save leaves the checksum 0 if it was told not to compute one.
         if getattr(info, "CRC", None) == 0:
