@@ -9,10 +9,12 @@ from .layers.fp8_weights import renew_transpose
 from .layers.module_state import ModuleState, begin_delayed_pass, set_aside_waiting_states, set_up
 from .layers.moments import load_moment
 from .layers.op_state import OperationState
+from .layers.tensor_parallel import declare_fused_projections, declare_gates, declare_row_parallel
 from .scale_updates import catch_up, evaluation
 from .scale_updates.buffers import offer_packed_buffers
 from .scale_updates.catch_up import after_registration
-from .state_dict.state_dicts import add_entry, get_extra_state, set_extra_state, state_first
+from .state_dict.loading import set_extra_state, state_first
+from .state_dict.saving import add_entry, get_extra_state
 
 __all__ = [
     "ModuleState",
@@ -25,6 +27,9 @@ __all__ = [
     "before_autocast_exit",
     "before_update",
     "begin_delayed_pass",
+    "declare_fused_projections",
+    "declare_gates",
+    "declare_row_parallel",
     "get_extra_state",
     "load_moment",
     "offer_packed_buffers",

@@ -47,6 +47,16 @@ OTHER_RANKS = (
     " resume is not exact. FP8 state is merged by taking the largest amax and the smallest scale,"
     " and other values are the first rank's. Resume on the ranks that saved."
 )
+OTHER_SPLIT = (
+    "Values such as {!r} differed between ranks when they were saved with a tensor-parallel size of"
+    " {}, and this model is split another way, so the resume is not exact. FP8 state is merged by"
+    " taking the largest amax and the smallest scale, and other values are the first rank's."
+)
+OLD_PLAN = (
+    "This saver uses a plan from an earlier save, in which {!r} had another size, so this"
+    " checkpoint loses that FP8 state. Turn the saver's cache of plans off, or make its first save"
+    " after the first FP8 step."
+)
 OTHER_MODULES = (
     "The ranks of an amax group have loaded FP8 state for different modules, so the resume may not"
     " be exact. {}"

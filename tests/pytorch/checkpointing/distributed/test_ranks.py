@@ -218,22 +218,6 @@ def test_a_full_state_dict_holds_the_amaxes_that_wait_on_every_rank():
     on_ranks(2, run)
 
 
-def test_the_coordinator_does_not_seek_each_ranks_keys_in_every_plan():
-    lookups = []
-
-    class Paths(dict):
-        def __getitem__(self, key):
-            lookups.append(key)
-            return super().__getitem__(key)
-
-    paths = [Paths({"usual": (rank,), f"own{rank}": (rank,)}) for rank in range(100)]
-    plans = [dcp.SavePlan([], planner_data=own) for own in paths]
-    assigned, metadata = te.TESavePlanner().create_global_plan(plans)
-    assert len(lookups) <= len(paths)
-    assert [plan.planner_data for plan in assigned] == paths
-    assert metadata == dcp.DefaultSavePlanner().create_global_plan(plans)[1]
-
-
 def test_a_cached_plan_follows_the_state(tmp_path):
     def run(rank):
         model = train_apart(rank, "none")
@@ -311,7 +295,7 @@ def test_safetensors_open_and_the_save_warns_if_ranks_differ(planner, tmp_path):
             counts.append(len(warned))
         return counts
 
-    assert on_ranks(2, run) == [[0, 1]] * 2
+    assert on_ranks(2, run) == [[0, 1], [0, 0]]
 
 
 def test_a_file_of_one_rank_suits_its_whole_amax_group():
@@ -355,8 +339,9 @@ def test_a_save_inside_the_autocast_of_a_whole_step(ranks, rolls_back, tmp_path)
     on_ranks(ranks, run)
 
 
-def test_a_later_layout_is_refused(tmp_path):
+@pytest.mark.parametrize("key", ["0._extra_state@node3", "0.@node3._extra_state"])
+def test_a_later_layout_is_refused(key, tmp_path):
     state = train(build("Linear")).state_dict()
-    dcp.save({**state, "0._extra_state@node3": torch.ones(1)}, checkpoint_id=tmp_path)
+    dcp.save({**state, key: torch.ones(1)}, checkpoint_id=tmp_path)
     with pytest.raises(dcp.CheckpointException, match="Upgrade Transformer Engine"):
         dcp.load(state, checkpoint_id=tmp_path)

@@ -19,6 +19,14 @@ DCP = "torch.distributed.checkpoint"
 SCHEDULES = "torch.distributed.pipelining.schedules"
 # Each function, with the arguments that we read.
 WRAPPED = {
+    f"{DCP}:DefaultSavePlanner.set_up_planner": {"self", "state_dict"},
+    f"{DCP}:DefaultSavePlanner.create_global_plan": {"all_plans"},
+    f"{DCP}:DefaultLoadPlanner.set_up_planner": {"self"},
+    f"{DCP}:DefaultLoadPlanner.create_local_plan": set(),
+    f"{DCP}:DefaultLoadPlanner.load_bytes": {"read_item", "value"},
+    f"{DCP}:DefaultLoadPlanner.resolve_tensor": {"read_item"},
+    "torch.optim:Optimizer.state_dict": set(),
+    "torch.utils._pytree:TreeSpec.flatten_up_to": {"tree"},
     f"{DCP}.state_dict_saver:_stateful_to_state_dict": {"state_dict"},
     f"{DCP}.state_dict_saver:_save_state_dict": {"state_dict", "storage_writer", "planner"},
     f"{DCP}._async_process_executor:_AsyncCheckpointProcess.save": {"staged_state_dict", "planner"},

@@ -2,68 +2,326 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import io
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, ReadItem
-from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, Metadata, ReadItem
+from torch.distributed.checkpoint.default_planner import (
+    _EmptyStateDictLoadPlanner,
+    create_default_local_load_plan,
+)
 from torch.distributed.checkpoint.format_utils import DynamicMetaLoadPlanner
-from torch.distributed.checkpoint.metadata import (
-    BytesStorageMetadata,
-    MetadataIndex,
-    TensorStorageMetadata,
-)
 
-from ..format.forms import decode, is_tensor_form, is_wrapped, no_state, to_tensor
-from ..format.layout import EXTRA_STATE, Layout
-from ..format.state import ALL_KEYS, ExtraStateError, check_size, damaged, ranks_in_job, this_rank
-from ..layers.fp8_weights import address
-from ..layers.layer_state import LayerState, living_layers
-from ..state_dict.entry import (
-    DictEntry,
-    Entry,
-    Link,
-    entry_in,
-    first_parameter,
-    groups_in,
-    live_links,
-)
-from ..state_dict.state_dicts import has_own_extra_state, merged_state
-from ..warnings import OTHER_RANKS, warn_once
+from ..format.state import ranks_in_job, this_rank
+from ..layers.fp8_weights import is_quantized
+from ..layers.layer_state import Layer
+from ..state_dict.entry import entry_in
+from ..state_dict.walker import walk
+from .extension import Extension
 from .quantized_weights import WeightLoad
-from .tensor_parallel import Shards
-
-# torchtitan casts every tensor when it exports a model, and these hold a byte without loss.
-_DTYPES_OF_BYTES = (torch.uint8, torch.bfloat16, torch.float16, torch.float32)
+from .roles import Roles
+from .sources import Sources, View, check_shards_taken, write_sum
+from .state_load import StateLoad
 
 
 @dataclasses.dataclass
-class _Reading:
-    """One load."""
+class _Report:
+    """What a rank and the coordinator tell each other in the `planner_data` of a plan."""
 
-    layout: Layout
-    quantized: WeightLoad
-    # For warnings, which each load gives anew.
-    identity: object = dataclasses.field(default_factory=object)
-    thread: int = dataclasses.field(default_factory=threading.get_ident)
-    # For each key of FP8 state in the state dict: the checkpoint's keys for it, if it has any.
-    sources: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    # By the checkpoint's key: the tensor to read into, or the object that has been read.
-    values: dict[str, Any] = dataclasses.field(default_factory=dict)
-    weights: set[str] = dataclasses.field(default_factory=set)
-    unread: set[ReadItem] = dataclasses.field(default_factory=set)
+    rank: int
+    shards_taken: dict[str, int]
+    # The coordinator's answer: the ranks that take part in this load, or None for all of them.
+    ranks: Collection[int] | None = None
+
+
+class Load(Extension):
+    """One rank's part in one load.
+
+    The methods in `EXTENDS` come before a framework's own. `plan`, `read_object` and `buffer_for`
+    come after them, in place of the default planner's, and so see the keys that they have chosen.
+    """
+
+    EXTENDS = (
+        "create_local_plan",
+        "create_global_plan",
+        "finish_plan",
+        "load_bytes",
+        "resolve_tensor",
+        "commit_tensor",
+    )
+
+    def __init__(self, planner: DefaultLoadPlanner, is_finished_by_caller: bool) -> None:
+        super().__init__(planner)
+        self._is_finished_by_caller = is_finished_by_caller
+        self._states = StateLoad(planner.state_dict)
+        self._sources: Sources | None = None
+        self._terms: dict[str, list[torch.Tensor]] = {}
+        self._ranks: Collection[int] | None = [this_rank()]
+        self._unread = 0
+        self._read: set[str] = set()
+        self._delivery: tuple[list[Layer], bool] | None = None
+        # A reader may call the planner on threads of its own.
+        self._thread = threading.get_ident()
+        self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+        self._lock = threading.Lock()
+
+    # Planning
+
+    def create_local_plan(self) -> LoadPlan:
+        """The planner's own plan, with what else has to be read."""
+        planner = self.planner
+        if _has_own_plan(planner):
+            # It may compare the sizes itself, and never call the default method.
+            flat = self._states.users_values(planner.state_dict)
+            self._put(self._states.buffers_for(flat, planner.metadata.state_dict_metadata))
+        plan = self.inner["create_local_plan"]()
+        if self._sources is None:
+            plan = self._planned_again(plan)
+        assert self._sources is not None
+        items = [*plan.items, *self._further_items()]
+        self._weights = WeightLoad(planner.state_dict, planner.metadata)
+        self._has_joined_chunks = self._joins_chunks(items)
+        plan = dataclasses.replace(plan, items=self._weights.plan_reads(items))
+        has_report = self._sources.shards_taken or any(
+            map(is_quantized, planner.state_dict.values())
+        )
+        if has_report and plan.planner_data is None:
+            report = _Report(this_rank(), self._sources.shards_taken)
+            plan = dataclasses.replace(plan, planner_data=report)
+        return plan
+
+    def plan(self, create: Callable[[], LoadPlan]) -> LoadPlan:
+        """Have a function plan from metadata in which each key has what is meant for this rank."""
+        if self._sources is not None:
+            return create()
+        planner = self.planner
+        metadata: Metadata = planner.metadata
+        views = self._views()
+        shown = {key: view.metadata for key, view in views.items()}
+        stored = {**metadata.state_dict_metadata, **shown}
+        planner.metadata = dataclasses.replace(metadata, state_dict_metadata=stored)
+        flat = planner.state_dict
+        try:
+            plan = create()
+        finally:
+            planner.metadata = metadata
+        if planner.state_dict is not flat:
+            # For a checkpoint of PyTorch 2.3, the default planner flattens the state dict anew.
+            self._put({key: flat[key] for key in views if key in planner.state_dict})
+        items = [
+            view.real(item) if (view := views.get(item.storage_index.fqn)) else item
+            for item in plan.items
+        ]
+        return dataclasses.replace(plan, items=items)
+
+    def _views(self) -> dict[str, View]:
+        planner = self.planner
+        flat = self._states.users_values(planner.state_dict)
+        sources = self._sources = Sources(planner.metadata, Roles.of(flat), load=object())
+        # That planner makes its metadata up from the sizes in the state dict.
+        knows_sizes = not isinstance(planner, DynamicMetaLoadPlanner)
+        buffers, views = self._states.plan(flat, sources, knows_sizes)
+        self._put(buffers)
+        for key, value in flat.items():
+            if key not in buffers and (view := sources.view_for(key, value)):
+                views[key] = view
+        views.update(sources.views_of_whole_sums())
+        self._viewed_keys = views.keys()
+        return views
+
+    def _planned_again(self, plan: LoadPlan) -> LoadPlan:
+        """Replace the items for our keys in a plan that the default method had no part in."""
+        planner = self.planner
+        planned = {item.dest_index.fqn for item in plan.items}
+
+        def create() -> LoadPlan:
+            flat = {key: planner.state_dict[key] for key in self._viewed_keys if key in planned}
+            return create_default_local_load_plan(flat, planner.metadata)
+
+        ours = self.plan(create).items
+        others = [item for item in plan.items if item.dest_index.fqn not in self._viewed_keys]
+        return dataclasses.replace(plan, items=[*others, *ours])
+
+    def _further_items(self) -> list[ReadItem]:
+        """Those for other ranks' copies of a state, and for the terms of a sum."""
+        assert self._sources is not None
+        flat = self.planner.state_dict
+        buffers = self._states.copies_to_read()
+        for key, terms in self._sources.terms.items():
+            self._terms[key] = [torch.empty_like(flat[key]) for _ in terms]
+            buffers.update(zip(terms, self._terms[key]))
+        self._put(buffers)
+        return create_default_local_load_plan(buffers, self.planner.metadata).items
+
+    def _put(self, buffers: dict[str, torch.Tensor]) -> None:
+        """Add buffers to the planner's flat state dict, which may be the user's own dict."""
+        if buffers:
+            self.planner.state_dict = {**self.planner.state_dict, **buffers}
+
+    def _joins_chunks(self, items: list[ReadItem]) -> bool:
+        """Whether a quantized weight is put together from more chunks than it would be saved in."""
+        assert self._sources is not None
+        splits = self._sources.roles.weights
+        counts = collections.Counter(item.dest_index.fqn for item in items)
+        return any(
+            count > (len(split.sections) if (split := splits.get(key)) else 1)
+            for key, count in counts.items()
+            if is_quantized(self.planner.state_dict.get(key))
+        )
+
+    def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
+        """Check the ranks' reports, and tell them who takes part."""
+        reports = [p.planner_data for p in global_plan if isinstance(p.planner_data, _Report)]
+        check_shards_taken([report.shards_taken for report in reports])
+        ranks = None if len(global_plan) == ranks_in_job() else [r.rank for r in reports]
+        for report in reports:
+            report.shards_taken = {}
+            report.ranks = ranks
+        return self.inner["create_global_plan"](global_plan)
+
+    def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
+        """Count the items, as DCP does not tell a planner when it has read them all."""
+        if isinstance(new_plan.planner_data, _Report):
+            self._ranks = new_plan.planner_data.ranks
+            new_plan = dataclasses.replace(new_plan, planner_data=None)
+        plan = self.inner["finish_plan"](new_plan)
+        if self._sources is None:
+            # The plan is not from this planner, so nothing has been prepared for it.
+            self.detach()
+            return plan
+        self._unread = len(plan.items)
+        if not self._unread:
+            self._after_last_item()
+        return plan
+
+    # Reading
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        """Called for each item that is an object."""
+        planner = self.planner
+        key = read_item.dest_index.fqn
+        self.inner["load_bytes"](read_item, value)
+        if not planner.flatten_state_dict and not self._states.reads(key):
+            # The default planner has put the object into its copy of the user's dict.
+            is_copy_ours = not planner.flatten_sharded_tensors
+            if is_copy_ours or _holds_entries(planner.original_state_dict.get(key)):
+                planner.original_state_dict[key] = planner.state_dict[key]
+        self._after_item(read_item)
+
+    def read_object(self, read_item: ReadItem, value: io.BytesIO) -> bool:
+        """Take an object if it is FP8 state, and return whether it was."""
+        is_state = self._states.reads(read_item.dest_index.fqn)
+        if is_state:
+            self._states.take_object(read_item.dest_index.fqn, value)
+        return is_state
+
+    def buffer_for(self, read_item: ReadItem) -> torch.Tensor | None:
+        """What to read a piece of a quantized weight into. None for any other tensor."""
+        return self._weights.resolve_tensor(read_item)
+
+    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
+        """The planner's own choice, unless that would write into a part of a quantized weight."""
+        tensor = self.inner["resolve_tensor"](read_item)
+        if is_quantized(tensor) and (buffer := self.buffer_for(read_item)) is not None:
+            return buffer
+        return tensor
+
+    def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
+        """Called for each item that is a tensor, once it has been read."""
+        self.inner["commit_tensor"](read_item, tensor)
+        self._after_item(read_item)
+
+    def _after_item(self, read_item: ReadItem) -> None:
+        key = read_item.dest_index.fqn
+        with self._lock, torch.cuda.device(self._device):
+            self._weights.after_commit(read_item)
+            self._states.after_read(key, self.planner.state_dict)
+            self._read.add(key)
+            self._unread -= 1
+            if not self._unread:
+                self._after_last_item()
+
+    def _after_last_item(self) -> None:
+        if not self._is_finished_by_caller:
+            self.finish()
+        elif self._thread == threading.get_ident():
+            # DCP passes an error on to the other ranks only while it reads on this thread.
+            self._deliver()
+
+    def _deliver(self) -> tuple[list[Layer], bool]:
+        if self._delivery is None:
+            planner = self.planner
+            for key, terms in self._terms.items():
+                write_sum(planner.state_dict[key], terms)
+            nested = planner.original_state_dict
+            self._delivery = self._states.deliver(nested, planner.state_dict, self._read)
+        return self._delivery
+
+    def finish(self) -> None:
+        """Called when everything has been read. It may start a collective of the loading ranks."""
+        self.detach()
+        layers, state_comes_later = self._deliver()
+        self._weights.finish(layers, state_comes_later, self._ranks, self._has_joined_chunks)
+
+
+def _has_own_plan(planner: DefaultLoadPlanner) -> bool:
+    defaults = DefaultLoadPlanner.create_local_plan, TELoadPlanner.create_local_plan
+    return type(planner).create_local_plan not in defaults
+
+
+def _holds_entries(value: object) -> bool:
+    return any(entry_in(leaf) is not None for node in walk(value) for leaf in node.leaves.values())
+
+
+# Set on a planner while a caller is at work that will call `Load.finish` when all ranks have read.
+FINISHED_BY_CALLER = "_te_is_finished_by_caller"
+
+
+def set_up(planner: DefaultLoadPlanner) -> None:
+    """Called when a default planner has been given its state dict."""
+    # That planner reads every key of a checkpoint as it is.
+    if not isinstance(planner, _EmptyStateDictLoadPlanner):
+        Load(planner, vars(planner).get(FINISHED_BY_CALLER, False))
+
+
+def create_local_plan(planner: DefaultLoadPlanner, default: Callable[[], LoadPlan]) -> LoadPlan:
+    """Called in place of a default planner's method."""
+    load = Load.of(planner)
+    return default() if load is None else load.plan(default)
+
+
+def load_bytes(
+    planner: DefaultLoadPlanner,
+    default: Callable[..., None],
+    read_item: ReadItem,
+    value: io.BytesIO,
+) -> None:
+    """Called in place of a default planner's method."""
+    load = Load.of(planner)
+    if load is None or not load.read_object(read_item, value):
+        default(read_item, value)
+
+
+def resolve_tensor(
+    planner: DefaultLoadPlanner, default: Callable[..., torch.Tensor], read_item: ReadItem
+) -> torch.Tensor:
+    """Called in place of a default planner's method."""
+    load = Load.of(planner)
+    buffer = None if load is None else load.buffer_for(read_item)
+    return default(read_item) if buffer is None else buffer
 
 
 class TELoadPlanner(DefaultLoadPlanner):
     """Load planner for ``torch.distributed.checkpoint`` that gives each rank its own FP8 state.
 
     It reads every form of state, or none, into a model in any condition. A load that fails leaves
-    the FP8 state as it was. It takes the arguments of ``DefaultLoadPlanner``. Every planner does
-    the same unless ``NVTE_USE_DCP_PLANNERS=0`` is set, so this one is needed only then.
+    the FP8 state as it was. It takes the arguments of ``DefaultLoadPlanner``. That planner does the
+    same unless ``NVTE_USE_DCP_PLANNERS=0`` is set, so this one is needed only then.
 
     .. code-block:: python
 
@@ -71,226 +329,28 @@ class TELoadPlanner(DefaultLoadPlanner):
 
     DCP calls:
 
-    1. `create_local_plan`, which picks the keys to read, and buffers of the saved sizes;
-    2. `finish_plan`;
-    3. `load_bytes`, or `resolve_tensor` and `commit_tensor`, for each item. After the last,
-       `finish_load` puts the states into the state dict, and into the layers whose weights it has.
+    1. `set_up_planner`, which notes the entries in the state dict;
+    2. `create_local_plan`, which picks this rank's keys and chunks, and buffers of the saved sizes;
+    3. `create_global_plan` on the coordinator, which checks that no shard goes to two ranks;
+    4. `finish_plan`;
+    5. `load_bytes`, or `resolve_tensor` and `commit_tensor`, for each item. After the last, the
+       states go into the state dict, and into the layers whose weights it has.
     """
 
-    _reading: _Reading | None = None
+    def set_up_planner(
+        self,
+        state_dict: dict[str, Any],
+        metadata: Metadata | None = None,
+        is_coordinator: bool = False,
+    ) -> None:
+        super().set_up_planner(state_dict, metadata, is_coordinator)
+        set_up(self)
 
     def create_local_plan(self) -> LoadPlan:
-        metadata = self.metadata
-        assert metadata is not None
-        stored = metadata.state_dict_metadata
-        layout = Layout.read(stored, metadata.planner_data)
-        reading = self._reading = _Reading(layout, WeightLoad(self.state_dict, metadata))
-        shards = Shards() if reading.layout.shards else None
-
-        # The default plan is made from metadata in which every key has what is meant for it.
-        masked: dict[str, Any] = {}
-        renamed: dict[str, str] = {}
-        for key, value in self.state_dict.items():
-            sources = self._sources(key, value, reading.layout, shards)
-            if _is_state(key, value):
-                # That planner takes the checkpoint's sizes from the state dict.
-                if isinstance(self, DynamicMetaLoadPlanner) and not len(value):  # type: ignore[arg-type]
-                    sources = []
-                if sources or getattr(entry_in(value), "is_optional", True):
-                    reading.sources[key], masked[key] = sources, BytesStorageMetadata()
-            elif sources:
-                reading.weights.add(key)
-                if len(sources) > 1:
-                    sizes = reading.layout.ranks_that_saved(), ranks_in_job()
-                    warn_once(OTHER_RANKS, key, *sizes, at=reading.identity)
-                if sources[-1] != key:
-                    renamed[key], masked[key] = sources[-1], stored[sources[-1]]
-        self.metadata = dataclasses.replace(metadata, state_dict_metadata={**stored, **masked})
-        try:
-            plan = super().create_local_plan()
-        finally:
-            self.metadata = metadata
-
-        items = [item for item in plan.items if item.dest_index.fqn not in reading.sources]
-        items = [
-            _from(renamed[i.dest_index.fqn], i) if i.dest_index.fqn in renamed else i for i in items
-        ]
-        for source in (source for sources in reading.sources.values() for source in sources):
-            reading.values[source] = _buffer(source, stored[source])
-        wanted = {key: v for key, v in reading.values.items() if v is None or v.numel()}
-        items += create_default_local_load_plan(wanted, metadata).items
-        return dataclasses.replace(plan, items=reading.quantized.plan_reads(items))
-
-    def _sources(self, key: str, value: object, layout: Layout, shards: Shards | None) -> list[str]:
-        """The checkpoint's keys for a value: one, or every rank's if this job has other ranks."""
-        assert self.metadata is not None
-        stored = self.metadata.state_dict_metadata
-        if shards and key not in stored and key in layout.shards:
-            own = getattr(entry_in(value), "te_suffix", "")
-            key += shards.stored_suffix(key, value, own, layout.shards[key])
-        if key not in stored and key.endswith(EXTRA_STATE):
-            # 1.6 and 1.7 kept attention's state here.
-            key = key.removesuffix(EXTRA_STATE) + f"fused_attention.{EXTRA_STATE}"
-        return layout.sources(key, this_rank(), ranks_in_job()) if key in stored else []
-
-    def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
-        plan = super().finish_plan(new_plan)
-        # DCP does not tell a planner when it is done.
-        if self._reading:
-            self._reading.unread = set(plan.items)
-            self._note_read(None)
-        return plan
+        return create_local_plan(self, super().create_local_plan)
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
-        key = read_item.dest_index.fqn
-        if self._reading and key in self._reading.values:
-            self._reading.values[key] = torch.load(value, map_location="cpu", weights_only=False)
-        else:
-            super().load_bytes(read_item, value)
-            if not self.flatten_state_dict and list(_entries_in(self.original_state_dict.get(key))):
-                # The default planner has put a whole model's state dict into a copy of the user's.
-                self.original_state_dict[key] = self.state_dict[key]
-        self._note_read(read_item)
+        load_bytes(self, super().load_bytes, read_item, value)
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        key = read_item.dest_index.fqn
-        if self._reading and key in self._reading.values:
-            return self._reading.values[key]
-        buffer = self._reading.quantized.resolve_tensor(read_item) if self._reading else None
-        return super().resolve_tensor(read_item) if buffer is None else buffer
-
-    def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
-        key, reading = read_item.dest_index.fqn, self._reading
-        if not reading or key not in reading.values:
-            super().commit_tensor(read_item, tensor)
-        if reading:
-            reading.quantized.after_commit(read_item)
-        self._note_read(read_item)
-
-    def _note_read(self, read_item: ReadItem | None) -> None:
-        if reading := self._reading:
-            reading.unread.discard(read_item)  # type: ignore[arg-type]
-            # A reader's own threads do not know this rank's GPU.
-            if not reading.unread and reading.thread == threading.get_ident():
-                self.finish_load()
-
-    def finish_load(self) -> None:
-        """Deliver the FP8 state, once everything has been read."""
-        reading, self._reading = self._reading, None
-        if reading is None:
-            return
-        flat = self.state_dict
-        loaded = {
-            key: self._value(key, sources, reading) for key, sources in reading.sources.items()
-        }
-        live = live_links(groups_in(self.original_state_dict))
-        links = {key: live.get(id(entry_in(flat[key]))) for key in loaded}
-        with_state = set()
-        for key, value in loaded.items():
-            self._deliver(key, value, links[key])
-            if (link := links[key]) and value is not None:
-                with_state.add(id(link.module()))
-
-        keys = {address(flat.get(k)): k for k in reading.weights}
-        keys.pop(0, None)
-        for module in living_layers() if keys else ():
-            own: LayerState = module._fp8_state()
-            key = keys.get(address(first_parameter(module)), "")
-            if id(module) not in with_state and key and not has_own_extra_state(module):
-                own.set_name(key.rpartition(".")[0])
-                own.note_load_without_state()
-        for link in filter(None, links.values()):
-            if id(link.module()) not in with_state:
-                link.module()._fp8_state().note_load_without_state()
-
-        has_state = any(value is not None for value in loaded.values())
-        layers = [module for module in living_layers() if id(module) in with_state]
-        reading.quantized.finish(layers, state_comes_later=has_state and not live)
-
-    def _value(self, key: str, sources: list[str], reading: _Reading) -> object:
-        """The state for a key, or None if the checkpoint has none."""
-        values = [reading.values[source] for source in sources]
-        # In layout 1, a rank's own copy does not say that it is.
-        if len(values) < 2 and not (reading.layout.version == 1 and key in reading.layout.copies):
-            return values[0] if values else None
-        try:
-            return merged_state(values, key, reading.layout, reading.identity)
-        except ExtraStateError as error:
-            raise ExtraStateError(f"Cannot load {key!r}: {error}") from error
-
-    def _deliver(self, key: str, value: object, link: Link | None) -> None:
-        """Write into the entry where possible, as other dicts of the user's may hold it too."""
-        target = self.state_dict[key]
-        entry = entry_in(target)
-        if value is None:
-            if entry is not None:
-                entry.is_absent = True
-            return
-        has_more = is_wrapped(value) and not value[1].keys() <= ALL_KEYS
-        if link and (not has_own_extra_state(link.module()) or _is_decodable(value)):
-            link.load(value)
-        if entry is not None and entry.link:
-            entry.link.run = None
-        if isinstance(entry, Entry) and isinstance(value, torch.Tensor):
-            entry.replace(value)
-        elif entry is None or has_more or not _is_decodable(value):
-            _set(self.original_state_dict, self.mappings.get(key, (key,)), value)
-        elif isinstance(entry, DictEntry):
-            entry.clear()
-            entry.update(state.to_dict() if (state := decode(value)) else {})
-            entry.is_absent = False
-        else:
-            entry.replace(to_tensor(decode(value)))
-
-
-def _entries_in(value: object) -> list[object]:
-    return [v for values in groups_in(value) for v in values if entry_in(v) is not None]
-
-
-def _is_state(key: str, value: object) -> bool:
-    """Whether a value is an entry, or a state that the user has read from a file."""
-    if entry_in(value) is not None:
-        return True
-    if not key.endswith(EXTRA_STATE):
-        return False
-    if type(value) is torch.Tensor and value.dtype == torch.uint8 and value.dim() == 1:
-        return not value.is_meta and is_tensor_form(value)
-    return is_wrapped(value)
-
-
-def _is_decodable(value: object) -> bool:
-    try:
-        decode(value)
-    except ExtraStateError:
-        return False
-    return True
-
-
-def _from(source: str, item: ReadItem) -> ReadItem:
-    index = MetadataIndex(source, item.storage_index.offset, item.storage_index.index)
-    return dataclasses.replace(item, storage_index=index)
-
-
-def _buffer(key: str, stored: object) -> torch.Tensor | None:
-    if not isinstance(stored, TensorStorageMetadata):
-        return None
-    if stored.size.numel() == 0:
-        return no_state()
-    try:
-        if stored.properties.dtype not in _DTYPES_OF_BYTES or len(stored.chunks) != 1:
-            raise damaged(f"it is not one torch.uint8 tensor, but {stored.properties.dtype}")
-        check_size(stored.size.numel())
-    except ExtraStateError as error:
-        raise ExtraStateError(f"Cannot load {key!r}: {error}") from error
-    return torch.empty(stored.size, dtype=torch.uint8, device="cpu")
-
-
-def _set(container: Any, path: tuple[str | int, ...], value: object) -> None:
-    """DCP's own delivery turns every key on the way into a string."""
-    for number, step in enumerate(path):
-        if isinstance(container, Mapping) and step not in container:
-            step = next((key for key in container if str(key) == step), step)
-        if number == len(path) - 1:
-            container[step] = value
-        else:
-            container = container[step]
+        return resolve_tensor(self, super().resolve_tensor, read_item)

@@ -1,163 +1,396 @@
-"""Have a DCP save keep what differs between ranks. `layout.py` describes the keys."""
+"""Have a DCP save keep what differs between ranks. `format/layout.py` describes the keys."""
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
-import itertools
-import zlib
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan, WriteItem
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
-from torch.distributed.tensor import DTensor
+from torch.distributed.checkpoint import DefaultSavePlanner, Metadata, SavePlan, WriteItem
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
+from torch.distributed.checkpoint.planner_helpers import _create_write_items
 
-from ..format.forms import decode, is_tensor_form, to_tensor
-from ..format.layout import EXTRA_STATE, SAVERS_KEY, rank_suffix
-from ..format.state import ExtraStateError, FP8State, ranks_in_job, this_rank
+from ..format import layout, rank_states
+from ..format.forms import decode, is_wrapped, to_tensor
+from ..format.state import FORMAT_VERSION, ExtraStateError
 from ..layers.fp8_weights import is_quantized, local
-from ..layers.layer_state import living_layers
-from ..state_dict.entry import edited, for_dcp, groups_in, live_links, suffix_of
-from ..warnings import SAFETENSORS, warn_once
+from ..layers.tensor_parallel import Split
+from ..state_dict.entry import DictEntry, entry_in, link_of, live_links
+from ..state_dict.link import Link
+from ..state_dict.walker import edited, walk
+from ..warnings import OLD_PLAN, SAFETENSORS, warn_once
 from . import quantized_weights
-from .tensor_parallel import Shards
+from .checksums import checksum, holder_of
+from .coordinator import (
+    Changes,
+    Decision,
+    Path,
+    RankStatesItem,
+    Report,
+    Storage,
+    path_with_suffix,
+)
+from .extension import Extension
+from .roles import FlatStateDict, Roles, declares_its_shards
 
-# The ranks compare a checksum of about so many values of each tensor that may be a shard.
-_SAMPLE_SIZE = 2**14
-# The key of a rank's `_Samples` in the `planner_data` of its plan.
-_SAMPLES = "te_samples"
+GlobalPlan = tuple[list[SavePlan], Metadata]
+
+# The key of a rank's `Report` in the `planner_data` of its plan.
+_REPORT = "te_report"
 _SAFETENSORS_PLAN = {"fqn_to_index_mapping", "shard_index"}
 
-
-def before_staging(state_dict: Any) -> Any:
-    """A state dict in which each entry is that of the weights beside it, and tied to nothing."""
-    groups = list(groups_in(state_dict))
-    live, values = live_links(groups), [value for group in groups for value in group]
-    # Copies of the weights may have been gathered, and are left to the coordinator to compare.
-    has_shards = any(map(suffix_of, values)) and Shards().are_in(values)
-
-    def change(value: object) -> dict[str, object] | None:
-        if (weight := quantized_weights.for_saving(value)) is not value:
-            return {"": weight}
-        return None if (content := for_dcp(value, live, has_shards)) is None else {"": content}
-
-    return edited(state_dict, change)
+_is_coordinating = contextvars.ContextVar("is_coordinating", default=False)
+# For each of DCP's caches of plans: the whole plans of its latest save, and their changes.
+_cached: dict[str, tuple[list[SavePlan], list[Changes]]] = {}
 
 
-def own_keys(flat: Mapping[str, object], writes_safetensors: bool) -> dict[int, dict[str, object]]:
-    """By the identity of a value: what stands in its place, by the suffix of its key."""
-    if ranks_in_job() == 1 or any(f"{EXTRA_STATE}@" in key for key in flat):
-        return {}
-    suffixes = {key: own for key, value in flat.items() if (own := _suffix(key, value)) is not None}
-    states = {key: _state_in(flat[key]) for key in suffixes}
-    differing = [key for key, state in states.items() if state and state.is_this_ranks()]
-    shards = Shards()
-    if any(suffixes.values()) or shards.are_in(flat.values()):
-        suffixes = {key: shards.suffix(value) for key, value in flat.items()} | suffixes
-    if writes_safetensors:
-        if differing := differing or [key for key, suffix in suffixes.items() if suffix]:
-            warn_once(SAFETENSORS, differing[0])
-        return {}
-    changes = {id(flat[key]): {suffix: flat[key]} for key, suffix in suffixes.items() if suffix}
-    # Empty ones too, or this rank would load another's state.
-    for key in states if differing else ():
-        value, own = flat[key], suffixes[key] + rank_suffix([this_rank()], ranks_in_job())
-        changes[id(value)] = {suffixes[key]: value, own: value}
-    return changes
+def brought_up_to_date(state_dict: Any) -> Any:
+    """A state dict in which each entry belongs to the weights beside it, and is tied to nothing."""
+    nodes = list(walk(state_dict))
+    live = live_links(nodes)
+
+    def for_saving(value: object) -> object | None:
+        if entry_in(value) is not None:
+            return _unlinked(value, live)
+        weight = quantized_weights.for_saving(value)
+        return None if weight is value else weight
+
+    return edited(nodes, for_saving) if nodes else state_dict
 
 
-def _suffix(key: str, value: object) -> str | None:
-    """The suffix of a value that is FP8 state. A stager may have left a bare tensor of it."""
-    suffix = suffix_of(value)
-    if suffix is None and key.endswith(EXTRA_STATE) and type(value) is torch.Tensor:
-        if value.dtype == torch.uint8 and value.dim() == 1 and is_tensor_form(value):
-            return ""
-    return suffix
-
-
-def _state_in(value: object) -> FP8State | None:
-    try:
-        return decode(value)
-    except ExtraStateError:
-        # A subclass saves bytes of its own.
-        return None
-
-
-def as_safetensor(value: object) -> dict[str, object] | None:
-    """Safetensors cannot hold the dict form."""
-    is_dict_form = isinstance(value, tuple) and suffix_of(value) is not None
-    return {"": to_tensor(decode(value))} if is_dict_form else None
+def _unlinked(value: object, live: dict[int, Link]) -> object:
+    entry = entry_in(value)
+    assert entry is not None
+    content: Any = entry.plain()
+    link = link_of(value)
+    if link and id(entry) in live and link.is_behind():
+        if link.can_catch_up():
+            content = link.present()
+        else:
+            link.warn_if_behind()
+    if isinstance(content, dict):
+        content = DictEntry(content)
+    content.te_origin = entry.te_origin
+    return (FORMAT_VERSION, content) if isinstance(content, dict) else content
 
 
 @dataclasses.dataclass
-class _Samples:
-    """What a rank tells the coordinator of the tensors that other ranks offer as copies."""
+class Circumstances:
+    """What a planner cannot see for itself. The wraps of PyTorch leave it on the planner."""
 
-    rank: int
-    world_size: int
-    # For each key: a checksum, and the ranks that hold the whole tensor between them.
-    tensors: dict[str, tuple[int, tuple[int, ...]]]
-    # For the keys that have the shape of a tensor-parallel shard.
-    suffixes: dict[str, str]
+    ATTRIBUTE = "_te_circumstances"
+
+    storage: Storage = Storage.DCP
+    # For a process of an `async_save`: the roles in the training process, and the values that they
+    # were found for, by which they are known again under a planner that renames keys.
+    roles: Roles | None = None
+    values: FlatStateDict = dataclasses.field(default_factory=dict)
 
 
-class Job:
-    """What a planner needs to know, as the processes of an `async_save` have a job of their own."""
+class Save(Extension):
+    """One rank's part in one save."""
 
-    def __init__(self) -> None:
-        self.rank, self.world_size = this_rank(), ranks_in_job()
-        layers = living_layers() if self.world_size > 1 else ()
-        # Of the weights of our layers that may differ between ranks, and so of their moments.
-        self.shapes = {p.shape for m in layers for p in m.parameters(False) if self._peers(p)}
-        self.suffixes = Shards().by_shape() if self.shapes else {}
+    EXTENDS = ("create_local_plan", "create_global_plan", "finish_plan")
 
-    def possible_shards(self, flat: Mapping[str, object]) -> dict[str, tuple[int, ...]]:
-        """The tensors that DCP takes for copies and that may differ, with who holds their parts.
+    def __init__(self, planner: DefaultSavePlanner) -> None:
+        super().__init__(planner)
+        self._circumstances = vars(planner).get(Circumstances.ATTRIBUTE, Circumstances())
+        self._packed: list[tuple[RankStatesItem, torch.Tensor]] = []
 
-        Those are the ones in the shape of our weights, and the state of optimizers.
-        """
-        if self.world_size == 1:
-            return {}
-        tensors = {k: v for k, v in flat.items() if isinstance(v, torch.Tensor)}
-        # A state dict may outlive its model.
-        layers = {key.rpartition(".")[0] for key, v in flat.items() if suffix_of(v) is not None}
-        weights = [v for key, v in tensors.items() if key.rpartition(".")[0] in layers]
-        if not (shapes := self.shapes | {v.shape for v in weights if self._peers(v)}):
-            return {}
-        parts = (key.partition("param_groups") for key in flat)
-        optimizers = tuple({f"{prefix}state." for prefix, found, _ in parts if found})
-        return {
-            key: peers
-            for key, value in tensors.items()
-            if (peers := self._peers(value))
-            and (value.shape in shapes or key.startswith(optimizers))
+    @functools.cached_property
+    def _roles(self) -> Roles:
+        flat = self.planner.state_dict
+        given = self._circumstances
+        if given.roles is None:
+            return Roles.of(flat)
+        keys = {id(value): key for key, value in flat.items()}
+        names = {key: keys.get(id(value), key) for key, value in given.values.items()}
+        return given.roles.renamed(names)
+
+    def create_local_plan(self) -> SavePlan:
+        """The planner's own plan, with a report if this rank has anything that may differ."""
+        if self._circumstances.storage is not Storage.DCP:
+            self._replace_dict_forms()
+        plan = self.inner["create_local_plan"]()
+        # In place of a plan that has not changed, a planner with a cache sends an empty one.
+        report = self._report(plan if plan.usable else self.planner.plan)
+        if report is None or not isinstance(plan.planner_data, dict | None):
+            return plan
+        notes = {_REPORT: report, **(plan.planner_data or {})}
+        return dataclasses.replace(plan, planner_data=notes)
+
+    def _replace_dict_forms(self) -> None:
+        flat = self.planner.state_dict
+        tensors = {
+            key: to_tensor(decode(value)) for key, value in flat.items() if is_wrapped(value)
         }
+        self.planner.state_dict = flat | tensors
 
-    def _peers(self, value: torch.Tensor) -> tuple[int, ...] | None:
-        if not isinstance(value, DTensor):
-            # Any other subclass tells DCP of its shards in its own way.
-            is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) or is_quantized(value)
-            has_values = is_plain and value.layout == torch.strided and not value.is_meta
-            return (self.rank,) if has_values and suffix_of(value) is None else None
-        mesh, placements = value.device_mesh, value.placements
-        # Replicas of FP8 weights differ if they were cast with different scales.
-        has_replicas = is_quantized(value) and any(p.is_replicate() for p in placements)
-        if mesh.size() == self.world_size and not has_replicas:
+    def _report(self, plan: SavePlan) -> Report | None:
+        roles = self._roles
+        if not (roles.states or roles.weights or roles.group):
             return None
-        if (coordinate := mesh.get_coordinate()) is None:
-            return None
-        index = [n if p.is_replicate() else slice(None) for n, p in zip(coordinate, placements)]
-        return tuple(mesh.mesh[tuple(index)].flatten().tolist())
+        flat = self.planner.state_dict
+        report = Report(roles.rank, roles.world_size, self._circumstances.storage, roles.group)
+        keys = [key for key in dict.fromkeys(item.index.fqn for item in plan.items) if key in flat]
+        for key in keys:
+            self._compare(key, flat[key], report)
+        states = [key for key in keys if key in roles.states]
+        if _any_may_differ([flat[key] for key in states], roles):
+            report.state_keys = set(states)
+            self._packed = self._rank_states(states)
+            report.rank_states = [item for item, _ in self._packed]
+        return report if report.weights or report.others or report.rank_states else None
+
+    def _compare(self, key: str, value: object, report: Report) -> None:
+        """Add a value's checksum to the report, if other ranks may have another under its key."""
+        roles = self._roles
+        if key in roles.states and roles.states[key].is_only_fp8_state:
+            return
+        if key not in roles.weights and roles.group is None:
+            return
+        if not isinstance(value, torch.Tensor):
+            if key in roles.states and roles.states[key].splits and roles.group:
+                # What a subclass adds to the dict form cannot be compared, and may be a shard.
+                report.others.setdefault(roles.rank, {})[key] = roles.group.rank
+            return
+        is_ours = key in roles.weights
+        if declares_its_shards(value, None if is_ours else roles.group):
+            return
+        holder = holder_of(value, roles.rank, roles.world_size)
+        if holder is not None:
+            self._add_checksum(key, value, holder, report)
+
+    def _add_checksum(self, key: str, tensor: torch.Tensor, holder: int, report: Report) -> None:
+        split = self._roles.weights.get(key)
+        total = checksum(tensor)
+        if split is not None and split.group is not None:
+            report.splits[key] = split
+            if total is None or not self._can_be_chunks(tensor, split):
+                report.uncut.add(key)
+        elif total is None:
+            return
+        checksums = report.weights if key in self._roles.weights else report.others
+        checksums.setdefault(holder, {})[key] = total or 0
+
+    def _can_be_chunks(self, tensor: torch.Tensor, split: Split) -> bool:
+        storage = self._circumstances.storage
+        if storage is Storage.SAFETENSORS:
+            return False
+        if storage is Storage.SHARDED_SAFETENSORS and len(split.sections) > 1:
+            return False
+        shard = local(tensor)
+        return type(shard) in (torch.Tensor, torch.nn.Parameter) or is_quantized(shard)
+
+    def _rank_states(self, keys: list[str]) -> list[tuple[RankStatesItem, torch.Tensor]]:
+        """An item for each dict of the state dict, as one of them may be loaded without the rest.
+
+        Empty states are in it too, or this rank would load another's in their place.
+        """
+        roles = self._roles
+        suffix = layout.states_suffix(roles.rank, roles.world_size, roles.tensor_parallel_size)
+        by_dict: dict[Path, dict[str, torch.Tensor]] = defaultdict(dict)
+        for key in keys:
+            value = self.planner.state_dict[key]
+            state = value if isinstance(value, torch.Tensor) else to_tensor(decode(value))
+            by_dict[self._path_of_extra_state(key)[:-1]][key] = state
+        items = []
+        for states in by_dict.values():
+            first = next(iter(states))
+            # A subclass may have nested the state under its key.
+            named_after = first.rpartition(layout.EXTRA_STATE)[0] + layout.EXTRA_STATE
+            stored = layout.with_suffix(named_after, suffix)
+            path = path_with_suffix(self._path_of_extra_state(first), suffix)
+            if path is None or ".".join(map(str, path)) != stored:
+                path = (stored,)
+            content = rank_states.pack(states, named_after)
+            items.append((RankStatesItem(stored, path, len(content)), content))
+        return items
+
+    def _path_of_extra_state(self, key: str) -> Path:
+        path = self.planner.mappings.get(key, (key,))
+        ends = (n + 1 for n, step in enumerate(path) if str(step).endswith(layout.EXTRA_STATE))
+        return tuple(path[: next(ends, len(path))])
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> GlobalPlan:
+        """Change the plans before the planner's own method sees them."""
+        return create_global_plan(self.planner, self.inner["create_global_plan"], all_plans)
+
+    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        """Put a value for each of the coordinator's items where the planner looks for it.
+
+        This goes by the items alone. A saver that keeps its plan calls nothing before it.
+        """
+        self.detach()
+        plan = self.inner["finish_plan"](new_plan)
+        if self._circumstances.storage is Storage.DCP and _is_for_safetensors(plan):
+            plan = _without_suffixed_keys(plan, self.planner.state_dict)
+        values: dict[str, object] = {}
+        for item in plan.items:
+            if item.index.fqn not in values:
+                values.update(self._values_for(item))
+        if values:
+            self.planner.state_dict = self.planner.state_dict | values
+        return plan
+
+    def _values_for(self, item: WriteItem) -> dict[str, object]:
+        flat = self.planner.state_dict
+        stored = item.index.fqn
+        size = item.tensor_data.size if item.tensor_data else None
+        if stored not in flat:
+            key, suffix = layout.without_suffix(stored)
+            if suffix.startswith("@states"):
+                return {stored: self._planned_rank_states(stored, size)}
+            return {stored: flat[key]} if key in flat else {}
+        value = flat[stored]
+        if size is None or not isinstance(value, torch.Tensor) or declares_its_shards(value):
+            return {}
+        if size != value.shape and "te_origin" in vars(value):
+            warn_once(OLD_PLAN, stored)
+        elif size != value.shape and (split := self._roles.weights.get(stored)):
+            return {stored: _with_chunks(value, split)}
+        return {}
+
+    def _planned_rank_states(self, stored: str, size: torch.Size | None) -> torch.Tensor:
+        if not self._packed:
+            self._packed = self._rank_states(list(self._roles.states))
+        for item, content in self._packed:
+            if item.key == stored and content.shape == size:
+                return content
+        raise ExtraStateError(
+            f"Cannot save {stored!r}: the FP8 state has changed its size since the saver made the"
+            " plan that it uses again. Turn its cache of plans off."
+        )
+
+
+def _any_may_differ(states: list[object], roles: Roles) -> bool:
+    """Whether this rank has taken any of these states while other ranks may have had others."""
+    for value in states:
+        try:
+            state = decode(value)
+        except ExtraStateError:
+            # A subclass saves bytes of its own.
+            continue
+        saver = (state.rank, state.world_size) if state and state.may_differ else None
+        if saver == (roles.rank, roles.world_size):
+            return True
+    return False
+
+
+def may_differ_between_ranks(flat: Mapping[str, Any], roles: Roles) -> bool:
+    """Whether a save of a flat state dict may need more than DCP does by itself."""
+    holders = (holder_of(flat[key], roles.rank, roles.world_size) for key in roles.weights)
+    if roles.group or any(holder is not None for holder in holders):
+        return True
+    return _any_may_differ([flat[key] for key in roles.states], roles)
+
+
+def _with_chunks(tensor: torch.Tensor, split: Split) -> torch.Tensor:
+    """An alias of a shard, which gives DCP its part for each chunk of the whole tensor."""
+    shard = local(tensor)
+    dim = split.dim
+    assert dim is not None
+    # Under FSDP2, this rank has only a part of the shard.
+    (item,) = _create_write_items("", tensor)
+    assert item.tensor_data is not None
+    start = item.tensor_data.chunk.offsets[dim]
+
+    def part_for(index: MetadataIndex) -> torch.Tensor:
+        assert index.offset is not None
+        at = index.offset[dim]
+        span = next(span for span in split.spans() if at < span.whole_start + span.length)
+        offsets = [0] * shard.dim()
+        sizes = list(shard.shape)
+        offsets[dim] = span.shard_start + at - span.whole_start - start
+        sizes[dim] = min(span.whole_start + span.length - at, sizes[dim] - offsets[dim])
+        return quantized_weights.part(shard, offsets, sizes)
+
+    alias = shard.detach()
+    alias.__get_tensor_shard__ = part_for  # type: ignore[attr-defined]
+    return alias
+
+
+def _is_for_safetensors(plan: SavePlan) -> bool:
+    """Without our wraps, only its part of the plan shows PyTorch's writer of safetensors."""
+    return isinstance(plan.storage_data, dict) and plan.storage_data.keys() <= _SAFETENSORS_PLAN
+
+
+def _without_suffixed_keys(plan: SavePlan, flat: FlatStateDict) -> SavePlan:
+    """The ranks may share one file, which a rank must not overwrite with its own keys."""
+    keys = {item.index.fqn for item in plan.items}
+    added = {key for key in keys - flat.keys() if layout.without_suffix(key)[1]}
+    if added:
+        warn_once(SAFETENSORS, layout.without_suffix(min(added))[0])
+    items = [item for item in plan.items if item.index.fqn not in added]
+    return dataclasses.replace(plan, items=items)
+
+
+def set_up(planner: DefaultSavePlanner) -> None:
+    """Called when a default planner has been given its state dict."""
+    # Megatron-Core's ranks write their own plans, whatever the coordinator makes of them.
+    if not getattr(planner, "can_run_decentralized_global_plan", False):
+        Save(planner)
+
+
+def create_global_plan(
+    planner: DefaultSavePlanner, default: Callable[..., GlobalPlan], all_plans: list[SavePlan]
+) -> GlobalPlan:
+    """Called in place of a planner's method, and of the default one that it may call in turn."""
+    if _is_coordinating.get():
+        return default(all_plans)
+    token = _is_coordinating.set(True)
+    try:
+        return _coordinate(planner, default, all_plans)
+    finally:
+        _is_coordinating.reset(token)
+
+
+def _coordinate(
+    planner: Any, create: Callable[..., GlobalPlan], all_plans: list[SavePlan]
+) -> GlobalPlan:
+    sent, reports = _without_reports(all_plans)
+    has_cache = getattr(planner, "_enable_plan_caching", False)
+    earlier_plans, earlier_changes = _cached.get(
+        getattr(planner, "_cached_plans_key", ""), ([], [])
+    )
+    if not has_cache or len(earlier_plans) != len(sent):
+        earlier_plans = sent
+        earlier_changes = [Changes()] * len(sent)
+    whole = [new if new.usable else old for new, old in zip(sent, earlier_plans)]
+    decision = Decision(whole, reports)
+
+    plans = []
+    for position, changes in enumerate(decision.changes):
+        # DCP's cache has the plan with its changes, which holds unless the values call for others.
+        is_cached = not sent[position].usable and changes == earlier_changes[position]
+        plans.append(sent[position] if is_cached else changes.applied_to(whole[position]))
+    plans, metadata = create(plans)
+    decision.describe_in(metadata)
+    if has_cache:
+        _cached[planner._cached_plans_key] = whole, decision.changes
+    return plans, metadata
+
+
+def _without_reports(all_plans: list[SavePlan]) -> tuple[list[SavePlan], dict[int, Report]]:
+    plans = list(all_plans)
+    reports = {}
+    for position, plan in enumerate(all_plans):
+        if isinstance(plan.planner_data, dict) and _REPORT in plan.planner_data:
+            notes = dict(plan.planner_data)
+            reports[position] = notes.pop(_REPORT)
+            plans[position] = dataclasses.replace(plan, planner_data=notes or None)
+    return plans, reports
 
 
 class TESavePlanner(DefaultSavePlanner):
     """Save planner for ``torch.distributed.checkpoint`` that keeps what differs between ranks.
 
-    That is each rank's FP8 state, and the shards of tensor-parallel and expert-parallel layers. It
-    takes the arguments of ``DefaultSavePlanner``. Every planner does the same unless
+    That is each rank's FP8 state, the shards of tensor-parallel layers, and experts. It takes the
+    arguments of ``DefaultSavePlanner``. That planner does the same unless
     ``NVTE_USE_DCP_PLANNERS=0`` is set, so this one is needed only then.
 
     .. code-block:: python
@@ -166,14 +399,12 @@ class TESavePlanner(DefaultSavePlanner):
 
     DCP calls:
 
-    1. `set_up_planner`, which gives this rank's FP8 state and declared shards keys of their own;
-    2. `create_local_plan`, which adds samples of the tensors that may be undeclared shards;
-    3. `create_global_plan` on the coordinator, which gives keys to those that differ;
-    4. `finish_plan`, which finds the values of those keys.
+    1. `set_up_planner`, which brings the FP8 state in the state dict up to date;
+    2. `create_local_plan`, which adds a report of this rank's shards, checksums and FP8 state;
+    3. `create_global_plan` on the coordinator, which joins shards into whole tensors, and gives
+       keys of their own to values that differ;
+    4. `finish_plan`, which finds the values for those chunks and keys.
     """
-
-    writes_safetensors = False
-    job: Job | None = None
 
     def set_up_planner(
         self,
@@ -181,192 +412,8 @@ class TESavePlanner(DefaultSavePlanner):
         storage_meta: StorageMeta | None = None,
         is_coordinator: bool = False,
     ) -> None:
-        super().set_up_planner(before_staging(state_dict), storage_meta, is_coordinator)
-        self.add_own_keys()
+        super().set_up_planner(brought_up_to_date(state_dict), storage_meta, is_coordinator)
+        set_up(self)
 
-    def add_own_keys(self) -> None:
-        """Called when the keys of the flat state dict are final."""
-        changes = own_keys(self.state_dict, self.writes_safetensors)
-        if not changes and not self.writes_safetensors:
-            return
-        flat, paths = {}, dict(self.mappings)
-        for key, value in self.state_dict.items():
-            change = as_safetensor(value) if self.writes_safetensors else changes.get(id(value))
-            *parents, last = paths.pop(key, (key,))
-            for suffix, new in (change or {"": value}).items():
-                flat[key + suffix] = new
-                if suffix and not isinstance(last, str):
-                    paths[key + suffix] = (key + suffix,)
-                else:
-                    paths[key + suffix] = (*parents, f"{last}{suffix}" if suffix else last)
-        self.state_dict, self.mappings = flat, paths
-
-    def create_local_plan(self) -> SavePlan:
-        plan, job, flat = super().create_local_plan(), self.job or Job(), self.state_dict
-        if not (peers := job.possible_shards(flat)):
-            return plan
-        # A cached plan would hide that the ranks have come to differ.
-        plan = plan if plan.usable else self.plan
-        if not isinstance(paths := plan.planner_data or {}, dict):
-            return plan
-        samples = {key: (_checksum(flat[key]), ranks) for key, ranks in peers.items()}
-        suffixes = {key: job.suffixes.get(flat[key].shape, "") for key in peers if "@" not in key}
-        own = {_SAMPLES: _Samples(job.rank, job.world_size, samples, suffixes)}
-        return dataclasses.replace(plan, planner_data=paths | own)
-
-    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        plans, samples = _without_samples(all_plans)
-        for position, suffixes in _suffixes_of_shards(samples).items():
-            if self.writes_safetensors:
-                warn_once(SAFETENSORS, next(iter(suffixes)))
-                break
-            plans[position] = _with_suffixes(plans[position], suffixes)
-            if len(plans) < samples[position].world_size:
-                plans[position].planner_data[SAVERS_KEY] = [own.rank for own in samples.values()]
-        return super().create_global_plan(_with_one_usual_copy(plans))
-
-    def _create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        """DCP seeks each key in one plan after another: minutes, if 1,000 ranks have their own."""
-        if not self.flatten_state_dict:
-            return super()._create_global_plan(all_plans)
-        paths = {key: path for plan in all_plans[::-1] for key, path in plan.planner_data.items()}
-        first = dataclasses.replace(all_plans[0], planner_data=paths)
-        plans, metadata = super()._create_global_plan([first, *all_plans[1:]])
-        plans[0] = dataclasses.replace(plans[0], planner_data=all_plans[0].planner_data)
-        return plans, metadata
-
-    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
-        plan = super().finish_plan(new_plan)
-        keys = [item.index.fqn for item in plan.items if "@" in item.index.fqn]
-        flat = self.state_dict
-        if given := {key: flat[key.rpartition("@")[0]] for key in keys if key not in flat}:
-            self.state_dict = flat | given
-        # Without our wraps, only this shows the safetensors writer, whose ranks may share a file.
-        if isinstance(plan.storage_data, dict) and plan.storage_data.keys() <= _SAFETENSORS_PLAN:
-            if own := [key for key in keys if "@rank" in key]:
-                warn_once(SAFETENSORS, own[0].rpartition("@")[0])
-                items = [item for item in plan.items if "@rank" not in item.index.fqn]
-                return dataclasses.replace(plan, items=items)
-        return plan
-
-
-@torch.no_grad()
-def _checksum(tensor: torch.Tensor) -> int:
-    values = local(tensor)
-    values = (values.float() if is_quantized(values) else values).flatten()
-    sample = values[:: len(values) // _SAMPLE_SIZE | 1].clone(memory_format=torch.contiguous_format)
-    return zlib.crc32(sample.view(torch.uint8).numpy(force=True).data)
-
-
-def _without_samples(plans: list[SavePlan]) -> tuple[list[SavePlan], dict[int, _Samples]]:
-    plans, samples = list(plans), {}
-    for position, plan in enumerate(plans):
-        if isinstance(plan.planner_data, dict) and _SAMPLES in plan.planner_data:
-            paths = dict(plan.planner_data)
-            samples[position] = paths.pop(_SAMPLES)
-            plans[position] = dataclasses.replace(plan, planner_data=paths)
-    return plans, samples
-
-
-def _suffixes_of_shards(samples: dict[int, _Samples]) -> dict[int, dict[str, str]]:
-    """By the position of a plan: the suffixes of those of its tensors that are no copies."""
-    by_rank = {own.rank: own.tensors for own in samples.values()}
-    groups: dict[str, dict[object, list[int]]] = defaultdict(lambda: defaultdict(list))
-    wholes: dict[object, int] = {}
-    for position, own in samples.items():
-        for key, (_, peers) in own.tensors.items():
-            if (key, peers) not in wholes:
-                parts = [by_rank.get(peer, {}).get(key, (None,))[0] for peer in peers]
-                wholes[key, peers] = hash(tuple(parts))
-            groups[key][wholes[key, peers]].append(position)
-
-    suffixes: dict[int, dict[str, str]] = defaultdict(dict)
-    for key, by_values in groups.items():
-        if len(by_values) == 1:
-            continue
-        first, *others = by_values.values()
-        kinds = {(v, samples[n].suffixes.get(key)) for v, group in by_values.items() for n in group}
-        # If each tensor-parallel rank has one value, its key fits any number of other ranks.
-        if len({suffix for _, suffix in kinds if suffix}) == len(kinds):
-            for position in itertools.chain(first, *others):
-                suffixes[position][key] = samples[position].suffixes[key]
-            continue
-        for group in others:
-            suffix = rank_suffix([samples[n].rank for n in group], samples[group[0]].world_size)
-            for position in group:
-                suffixes[position][key] = suffix
-    return suffixes
-
-
-def _with_suffixes(plan: SavePlan, suffixes: dict[str, str]) -> SavePlan:
-    for key, suffix in suffixes.items():
-        *parents, last = plan.planner_data.pop(key, (key,))
-        path = (*parents, last + suffix) if isinstance(last, str) else (key + suffix,)
-        plan.planner_data[key + suffix] = path
-    items = [_renamed(item, suffixes.get(item.index.fqn, "")) for item in plan.items]
-    return dataclasses.replace(plan, items=items)
-
-
-def _renamed(item: WriteItem, suffix: str) -> WriteItem:
-    index = MetadataIndex(item.index.fqn + suffix, item.index.offset, item.index.index)
-    return dataclasses.replace(item, index=index) if suffix else item
-
-
-def _with_one_usual_copy(plans: list[SavePlan]) -> list[SavePlan]:
-    """Choose who writes FP8 state under its usual key, which ranks without their own will load.
-
-    That is such a rank if there is one, and otherwise the first rank that has state.
-    """
-    best: dict[str, tuple[int, int]] = {}
-    keys = [{item.index.fqn for item in plan.items} for plan in plans]
-    with_copies = [_keys_with_copies(own) for own in keys]
-    contested = set().union(*with_copies)
-    for position, plan in enumerate(plans) if contested else ():
-        for item in plan.items:
-            if (key := item.index.fqn) in contested:
-                is_empty = item.tensor_storage_size() == 0
-                rating = (1 + is_empty) * (key in with_copies[position]), position
-                best[key] = min(best.get(key, rating), rating)
-    return [
-        dataclasses.replace(
-            plan, items=[i for i in plan.items if best.get(i.index.fqn, (0, n))[1] == n]
-        )
-        for n, plan in enumerate(plans)
-    ] if contested else plans  # fmt: skip
-
-
-def _keys_with_copies(keys: Collection[str]) -> set[str]:
-    return {usual for key in keys if (usual := key.rpartition("@rank")[0]) in keys}
-
-
-def merge_waiting_amaxes(state_dict: Mapping[str, object]) -> dict[str, FP8State]:
-    """For a full state dict, which all ranks gather: each state with the amaxes of every rank.
-
-    The next update would take their maximum anyway, so that state resumes exactly on any rank.
-    """
-    states = {}
-    for key, value in state_dict.items():
-        if suffix_of(value) is not None and (state := _state_in(value)) and state.may_differ:
-            states[key] = state
-    # All but row 0 is the same, if amaxes are reduced over all ranks.
-    own = {key: _split_waiting_amaxes(state) for key, state in states.items()}
-    everyone: list[Any] = [None] * ranks_in_job()
-    dist.all_gather_object(everyone, own)
-    merged = {}
-    for key, state in states.items():
-        others = [rank.get(key, (None, None)) for rank in everyone]
-        if state.recipe.get("reduce_amax") and all(rest == own[key][0] for rest, _ in others):
-            for name in own[key][1]:
-                rows = torch.tensor([amaxes[name] for _, amaxes in others], device="cpu")
-                state.tensors[name][0] = rows.amax(dim=0)
-            merged[key] = dataclasses.replace(state, per_rank=True)
-    return merged
-
-
-def _split_waiting_amaxes(state: FP8State) -> tuple[int, dict[str, list[float]]]:
-    checksum, amaxes = 0, {}
-    for name, tensor in state.tensors.items():
-        if tensor.dim() == 2:
-            amaxes[name], tensor = tensor[0].tolist(), tensor[1:]
-        checksum = zlib.crc32(tensor.numpy().tobytes(), checksum)
-    return checksum, amaxes
+    def create_global_plan(self, all_plans: list[SavePlan]) -> GlobalPlan:
+        return create_global_plan(self, super().create_global_plan, all_plans)

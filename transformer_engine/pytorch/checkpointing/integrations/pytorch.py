@@ -6,13 +6,13 @@ ours pass through untouched.
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint import (
@@ -25,41 +25,40 @@ from torch.distributed.checkpoint import (
 )
 from torch.distributed.checkpoint import state_dict as model_state
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
-from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 from torch.distributed.pipelining import schedules
-from torch.distributed.tensor import DTensor
+from torch.utils import _pytree
 
-from ..distributed import quantized_weights
-from ..distributed.load_planner import TELoadPlanner
-from ..distributed.save_planner import (
-    Job,
-    TESavePlanner,
-    as_safetensor,
-    before_staging,
-    merge_waiting_amaxes,
-    own_keys,
-)
-from ..format.forms import to_tensor
+from ..distributed import load_planner, quantized_weights, save_planner
+from ..distributed.coordinator import Storage
+from ..distributed.extension import Extension
+from ..distributed.full_state_dicts import with_every_ranks_amaxes
+from ..distributed.roles import Roles, note_optimizer
+from ..distributed.save_planner import Circumstances, brought_up_to_date
+from ..format.forms import is_wrapped
 from ..format.layout import EXTRA_STATE
 from ..format.state import ranks_in_job
 from ..layers.layer_state import is_layer
-from ..state_dict.entry import Entry, Saving, edited, entry_in, suffix_of
-from ..state_dict.state_dicts import has_own_extra_state
+from ..state_dict import pytrees
+from ..state_dict.entry import FileInProgress
+from ..state_dict.saving import has_custom_extra_state
+from ..state_dict.walker import edited, walk
 from . import extra_passes, optimizers
 
 PLANNERS_ENV = "NVTE_USE_DCP_PLANNERS"
 
 Arguments = dict[str, Any]
 Original = Callable[..., Any]
-Planner = TypeVar("Planner")
+
+# A stager hands a string on as it is.
+_HELD_BACK = "staged by Transformer Engine: "
 
 
 @functools.cache
 def use_dcp_planners() -> None:
     """Make every save and load of ``torch.distributed.checkpoint`` keep FP8 state exactly.
 
-    From now on, each planner that extends ``DefaultSavePlanner`` or ``DefaultLoadPlanner`` also
-    does what :class:`TESavePlanner` and :class:`TELoadPlanner` do. Importing Transformer Engine
+    From now on, ``DefaultSavePlanner``, ``DefaultLoadPlanner`` and the planners that extend them
+    also do what :class:`TESavePlanner` and :class:`TELoadPlanner` do. Importing Transformer Engine
     calls this, unless ``NVTE_USE_DCP_PLANNERS=0`` is set. It takes no arguments.
 
     .. code-block:: python
@@ -67,6 +66,12 @@ def use_dcp_planners() -> None:
         te.use_dcp_planners()
         trainer.train(resume_from_checkpoint=True)
     """
+    _wrap(DefaultSavePlanner, "set_up_planner", _set_up_save)
+    _wrap_method(DefaultSavePlanner, "create_global_plan", save_planner.create_global_plan)
+    _wrap(DefaultLoadPlanner, "set_up_planner", _set_up_load)
+    _wrap_method(DefaultLoadPlanner, "create_local_plan", load_planner.create_local_plan)
+    _wrap_method(DefaultLoadPlanner, "load_bytes", load_planner.load_bytes)
+    _wrap_method(DefaultLoadPlanner, "resolve_tensor", load_planner.resolve_tensor)
     _wrap(state_dict_saver, "_stateful_to_state_dict", _take_state_dict)
     _wrap(state_dict_saver, "_save_state_dict", _save)
     _wrap(_async_process_executor._AsyncCheckpointProcess, "save", _save_in_process)
@@ -75,13 +80,16 @@ def use_dcp_planners() -> None:
     _wrap(model_state, "_maybe_full_or_cpu_state_dict", _gather)
     _wrap(model_state, "_load_model_state_dict", _set_model_state)
     _wrap(model_state, "_init_optim_state", _initialise_optimizer)
+    _wrap_method(torch.optim.Optimizer, "state_dict", _take_optimizer_state)
     _wrap(torch.serialization, "_save", _torch_save)
     _wrap(schedules.PipelineScheduleSingle, "_initialize_stage", _find_shapes)
     _wrap(schedules.PipelineScheduleMulti, "_initialize_stages", _find_shapes)
+    _pair_entries_with_tensors()
     optimizers.watch_optimizer_steps()
 
 
 def _wrap(owner: object, name: str, around: Callable[[Original, Arguments], object]) -> None:
+    """Have `around` called in a function's place, with that function and its arguments by name."""
     original = getattr(owner, name)
     signature = inspect.signature(original)
 
@@ -92,145 +100,175 @@ def _wrap(owner: object, name: str, around: Callable[[Original, Arguments], obje
     setattr(owner, name, wrapper)
 
 
-@contextlib.contextmanager
-def _extended(planner: object, ours: type[Planner]) -> Iterator[Planner]:
-    """For one call, a framework's planner is ours too, and keeps its own methods beneath ours."""
-    own: Any = type(planner)
-    planner.__class__ = own if isinstance(planner, ours) else _subclass(ours, own)  # type: ignore[arg-type]
-    try:
-        yield planner  # type: ignore[misc]
-    finally:
-        planner.__class__ = own
+def _wrap_method(cls: type, name: str, around: Callable[..., object]) -> None:
+    """Have `around` called in a method's place, with the object, that method and its arguments."""
+    original = getattr(cls, name)
+
+    @functools.wraps(original)
+    def wrapper(self: object, *args: object, **kwargs: object) -> object:
+        return around(self, functools.partial(original, self), *args, **kwargs)
+
+    setattr(cls, name, wrapper)
 
 
-@functools.cache
-def _subclass(ours: type, own: type) -> type:
-    def reduce(self: object) -> tuple[object, ...]:
-        return _new_planner, (ours, own), vars(self)
-
-    members: dict[str, object] = {"__reduce__": reduce}
-    if ours is TESavePlanner:
-        # DCP passes the arguments that this method's signature has.
-        @functools.wraps(own.set_up_planner)  # type: ignore[attr-defined]
-        def set_up_planner(self: TESavePlanner, *args: object, **kwargs: object) -> None:
-            own.set_up_planner(self, *args, **kwargs)  # type: ignore[attr-defined]
-            self.add_own_keys()
-
-        members["set_up_planner"] = set_up_planner
-    return type(own.__name__, (ours, own), members)
+# Saving
 
 
-def _new_planner(ours: type, own: type) -> Any:
-    return object.__new__(own if issubclass(own, ours) else _subclass(ours, own))  # type: ignore[arg-type]
-
-
-def _writes_safetensors(arguments: Arguments) -> bool:
-    chosen = getattr(arguments.get("storage_writer"), "serialization_format", None)
-    return getattr(chosen, "name", None) == "SAFETENSORS"
-
-
-def _with_own_keys(state_dict: Any, writes_safetensors: bool) -> Any:
-    """For a save whose planner we cannot extend."""
-    changes = own_keys(flatten_state_dict(state_dict)[0], writes_safetensors)
-    return edited(state_dict, as_safetensor if writes_safetensors else lambda v: changes.get(id(v)))
+def _set_up_save(original: Original, arguments: Arguments) -> None:
+    original(**arguments | {"state_dict": brought_up_to_date(arguments["state_dict"])})
+    save_planner.set_up(arguments["self"])
 
 
 def _take_state_dict(original: Original, arguments: Arguments) -> object:
     """This runs on the caller's thread, before a stager that may run beside the next step."""
-    return before_staging(original(**arguments))
+    return brought_up_to_date(original(**arguments))
+
+
+def _take_optimizer_state(optimizer: torch.optim.Optimizer, original: Original) -> object:
+    if not torch.compiler.is_compiling() and ranks_in_job() > 1:
+        note_optimizer(optimizer)
+    return original()
+
+
+def _storage_of(writer: object) -> Storage:
+    chosen = getattr(writer, "serialization_format", None)
+    if getattr(chosen, "name", None) != "SAFETENSORS":
+        return Storage.DCP
+    is_sharded = getattr(writer, "save_distributed", False)
+    return Storage.SHARDED_SAFETENSORS if is_sharded else Storage.SAFETENSORS
 
 
 def _save(original: Original, arguments: Arguments) -> object:
+    """A planner is not told which writer it plans for."""
     planner = arguments.get("planner") or DefaultSavePlanner()
-    # The deprecated save_state_dict comes here directly.
-    state_dict = before_staging(arguments["state_dict"])
-    safetensors = _writes_safetensors(arguments)
     if not isinstance(planner, DefaultSavePlanner):
-        return original(**arguments | {"state_dict": _with_own_keys(state_dict, safetensors)})
-    with _extended(planner, TESavePlanner) as ours:
-        ours.writes_safetensors = safetensors
-        return original(**arguments | {"state_dict": state_dict, "planner": planner})
+        return original(**arguments | {"state_dict": brought_up_to_date(arguments["state_dict"])})
+    storage = _storage_of(arguments["storage_writer"])
+    vars(planner).setdefault(Circumstances.ATTRIBUTE, Circumstances(storage))
+    try:
+        return original(**arguments | {"planner": planner})
+    finally:
+        Extension.remove_from(planner)
+        vars(planner).pop(Circumstances.ATTRIBUTE, None)
+
+
+class _ForProcess(Circumstances):
+    """Unpickling this imports Transformer Engine in the process, and wraps PyTorch there."""
+
+    def __setstate__(self, attributes: dict[str, object]) -> None:
+        vars(self).update(attributes)
+        use_dcp_planners()
 
 
 def _save_in_process(original: Original, arguments: Arguments) -> object:
-    """That process has other ranks, and imports Transformer Engine only if it has to."""
-    state_dict, planner, job = arguments["staged_state_dict"], arguments.get("planner"), Job()
-    if getattr(planner, "flatten_state_dict", True):
-        state_dict = _with_own_keys(state_dict, _writes_safetensors(arguments))
-    if isinstance(own := planner or DefaultSavePlanner(), DefaultSavePlanner):
-        if job.possible_shards(flatten_state_dict(state_dict)[0]):
-            planner = _new_planner(TESavePlanner, type(own))
-            planner.__dict__.update(vars(own), job=job)
-    return original(**arguments | {"staged_state_dict": state_dict, "planner": planner})
+    """That process has no layers and other ranks, so it is told what this one knows."""
+    planner = arguments.get("planner") or DefaultSavePlanner()
+    if not isinstance(planner, DefaultSavePlanner):
+        return original(**arguments)
+    flat = arguments["staged_state_dict"]
+    if planner.flatten_state_dict:
+        flat = flatten_state_dict(flat)[0]
+    storage = _storage_of(arguments.get("storage_writer"))
+    roles = Roles.of(flat)
+    has_dict_forms = storage is not Storage.DCP and any(map(is_wrapped, flat.values()))
+    # The import takes seconds, which a save that needs nothing of ours is spared.
+    if has_dict_forms or save_planner.may_differ_between_ranks(flat, roles):
+        planner = copy.copy(planner)
+        vars(planner)[Circumstances.ATTRIBUTE] = _ForProcess(storage, roles, flat)
+    return original(**arguments | {"planner": planner})
 
 
 def _stage(original: Original, arguments: Arguments) -> object:
     """This stager dequantizes FP8 weights, and its cache cannot hold a state of another size."""
-    ours: list[object] = []
+    copies: dict[str, object] = {}
 
-    def take(value: object) -> dict[str, object] | None:
-        if suffix_of(value) is None and not quantized_weights.needs_own_staging(value):
+    def hold_back(value: Any) -> str | None:
+        staged = _staged(value)
+        if staged is None:
             return None
-        ours.append(value)
-        return {"": _HELD_BACK}
+        placeholder = f"{_HELD_BACK}{len(copies)}"
+        copies[placeholder] = staged
+        return placeholder
 
-    def put_back(value: object) -> dict[str, object] | None:
-        return {"": next(copies)} if value is _HELD_BACK else None
+    nodes = list(walk(arguments["state_dict"]))
+    state_dict = edited(nodes, hold_back)
+    result = original(**arguments | {"state_dict": state_dict})
+    if not copies:
+        return result
+    nodes = list(walk(result, leaf_types=(str,)))
+    return edited(nodes, lambda value: copies.get(value) if isinstance(value, str) else None)
 
-    staged = original(**arguments | {"state_dict": edited(arguments["state_dict"], take)})
-    copies = map(_staged, ours)
-    return edited(staged, put_back) if ours else staged
 
-
-def _staged(value: Any) -> object:
+def _staged(value: Any) -> object | None:
+    """A copy on the CPU of a value that we stage ourselves, or None for any other."""
     if quantized_weights.needs_own_staging(value):
         return quantized_weights.staged(value)
-    return StateDictStager().stage([value])[0]  # type: ignore[arg-type,index]
-
-
-# The stager hands a string on as it is.
-_HELD_BACK = "staged by Transformer Engine"
-
-
-def _load(original: Original, arguments: Arguments) -> object:
-    planner = arguments.get("planner") or DefaultLoadPlanner()
-    # An empty state dict is filled with every key that the checkpoint has.
-    if not isinstance(planner, DefaultLoadPlanner) or not arguments["state_dict"]:
-        return original(**arguments)
-    with _extended(planner, TELoadPlanner) as ours:
-        result = original(**arguments | {"planner": planner})
-        ours.finish_load()
-    return result
+    if is_wrapped(value):
+        return copy.deepcopy(value)
+    if isinstance(value, torch.Tensor) and "te_origin" in vars(value):
+        staged = value.to("cpu", copy=True)
+        staged.te_origin = value.te_origin  # type: ignore[attr-defined]
+        return staged
+    return None
 
 
 def _gather(original: Original, arguments: Arguments) -> object:
     """A full state dict holds one rank's FP8 state, and FP8 weights in high precision."""
     state_dict = arguments["state_dict"]
-    shards = {key: value for key, value in state_dict.items() if isinstance(value, DTensor)}
-    shards = {key: value for key, value in shards.items() if value.device_mesh.size() > 1}
-    has_entries = any(entry_in(value) is not None for value in state_dict.values())
-    if arguments["info"].full_state_dict and has_entries:
-        if any(value.device_mesh.size() == ranks_in_job() for value in shards.values()):
-            merged = merge_waiting_amaxes(state_dict)
-            entries = {key: to_tensor(state).as_subclass(Entry) for key, state in merged.items()}
-            state_dict = state_dict | entries
-        state_dict = quantized_weights.before_gather(state_dict)
+    if arguments["info"].full_state_dict:
+        state_dict = quantized_weights.before_gather(with_every_ranks_amaxes(state_dict))
     return original(**arguments | {"state_dict": state_dict})
+
+
+def _torch_save(original: Original, arguments: Arguments) -> object:
+    """An entry that is pickled has to know whether its layer's weights are in the same file."""
+    token = FileInProgress.current.set(FileInProgress(arguments["obj"]))
+    try:
+        return original(**arguments)
+    finally:
+        FileInProgress.current.reset(token)
+
+
+# Loading
+
+
+def _set_up_load(original: Original, arguments: Arguments) -> None:
+    original(**arguments)
+    load_planner.set_up(arguments["self"])
+
+
+def _load(original: Original, arguments: Arguments) -> object:
+    """Only when this function returns is it certain that every rank has read its part."""
+    planner = arguments.get("planner") or DefaultLoadPlanner()
+    if not isinstance(planner, DefaultLoadPlanner):
+        return original(**arguments)
+    vars(planner)[load_planner.FINISHED_BY_CALLER] = True
+    try:
+        result = original(**arguments | {"planner": planner})
+        if load := load_planner.Load.of(planner):
+            load.finish()
+        return result
+    finally:
+        Extension.remove_from(planner)
+        vars(planner).pop(load_planner.FINISHED_BY_CALLER, None)
 
 
 def _set_model_state(original: Original, arguments: Arguments) -> object:
     """PyTorch demands absent keys itself, and its broadcast casts weights before any state."""
-    model, state_dict, info = arguments["model"], arguments["state_dict"], arguments["info"]
-    ours = {name: module for name, module in model.named_modules() if is_layer(module)}
-    for name, module in ours.items() if state_dict and info.strict else ():
-        if not has_own_extra_state(module):
-            for key in model_state._get_fqns(model, f"{name}.{EXTRA_STATE}".lstrip(".")):
-                state_dict.setdefault(key, model_state._EXTRA_STATE())
-    if not (info.broadcast_from_rank0 and quantized_weights.needs_state_first(ours.values())):
+    model = arguments["model"]
+    state_dict = arguments["state_dict"]
+    info = arguments["info"]
+    layers = {name: module for name, module in model.named_modules() if is_layer(module)}
+    if state_dict and info.strict:
+        for name, layer in layers.items():
+            if not has_custom_extra_state(layer):
+                for key in model_state._get_fqns(model, f"{name}.{EXTRA_STATE}".lstrip(".")):
+                    state_dict.setdefault(key, model_state._EXTRA_STATE())
+    if not (info.broadcast_from_rank0 and quantized_weights.needs_state_first(layers.values())):
         return original(**arguments)
     states = {key: value for key, value in state_dict.items() if EXTRA_STATE in key}
     original(model, states, dataclasses.replace(info, strict=False))
-    with quantized_weights.receiving_broadcast(ours.values()):
+    with quantized_weights.receiving_broadcast(layers.values()):
         return original(**arguments)
 
 
@@ -240,22 +278,35 @@ def _initialise_optimizer(original: Original, arguments: Arguments) -> object:
         return original(**arguments)
 
 
-def _torch_save(original: Original, arguments: Arguments) -> object:
-    """An entry that is pickled has to know whether its layer's weights are in the same file."""
-    token = Saving.current.set(Saving(arguments["obj"]))
-    try:
-        return original(**arguments)
-    finally:
-        Saving.current.reset(token)
-
-
 def _find_shapes(original: Original, arguments: Arguments) -> object:
     """A pipeline runs its stages on made-up values, in a resumed job as in a new one."""
     with extra_passes.finding_shapes(arguments["self"]):
         return original(**arguments)
 
 
-if (_choice := os.environ.get(PLANNERS_ENV) or "1") not in ("0", "1"):
-    raise ValueError(f"{PLANNERS_ENV} must be 0 or 1, but is {_choice!r}.")
-if _choice == "1":
+def _pair_entries_with_tensors() -> None:
+    """Let `tree_map` take a model's state dict with one from a file, which has no entries."""
+    original = _pytree.TreeSpec.flatten_up_to
+
+    @functools.wraps(original)
+    def flatten_up_to(self: _pytree.TreeSpec, tree: Any) -> list[Any]:
+        try:
+            return original(self, tree)
+        except ValueError:
+            if not pytrees.has_entries(self):
+                raise
+        return original(pytrees.with_entries_as_leaves(self), tree)
+
+    _pytree.TreeSpec.flatten_up_to = flatten_up_to  # type: ignore[method-assign]
+
+
+def _is_switched_on() -> bool:
+    choice = os.environ.get(PLANNERS_ENV) or "1"
+    if choice not in ("0", "1"):
+        raise ValueError(f"{PLANNERS_ENV} must be 0 or 1, but is {choice!r}.")
+    return choice == "1"
+
+
+pytrees.register_entries()
+if _is_switched_on():
     use_dcp_planners()

@@ -16,9 +16,10 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+from transformer_engine.pytorch.checkpointing.distributed.checksums import checksum
 
 from support.cpu_training import assert_same, fp8_warnings, live_values, on_ranks, train
-from support.ways_to_save import SAVES
+from support.ways_to_save import SAVES, stripped
 
 
 def split_layers(group):
@@ -99,7 +100,7 @@ def test_an_optimizer_that_is_saved_alone(build, tmp_path):
     on_ranks(2, run)
 
 
-def test_with_more_data_parallel_ranks_and_no_other_tensor_parallel_size(tmp_path):
+def test_with_more_data_parallel_ranks(tmp_path):
     def save(rank):
         dcp.save(
             state_of(*(saved := trained(split_layers, dist.group.WORLD, rank))),
@@ -109,9 +110,6 @@ def test_with_more_data_parallel_ranks_and_no_other_tensor_parallel_size(tmp_pat
 
     def load(rank):
         assert_loads(trained(split_layers, dist.new_subgroups(2)[0], 9), tmp_path, saved[rank % 2])
-        wider = trained(split_layers, dist.group.WORLD, 9)
-        with pytest.raises(dcp.CheckpointException, match="'model.0.weight'.*group of 2 ranks"):
-            dcp.load(state_of(*wider), checkpoint_id=tmp_path)
 
     saved = on_ranks(2, save)
     on_ranks(4, load)
@@ -318,3 +316,116 @@ def test_copies_and_what_is_not_ours_are_stored_as_on_stock(tmp_path):
 
     shard = None
     on_ranks(2, run)
+
+
+@pytest.mark.parametrize("data_parallel_ranks", [1, 2])
+def test_whatever_differs_within_a_tensor_parallel_group_is_kept(data_parallel_ranks, tmp_path):
+    def model_for(group, seed):
+        torch.manual_seed(seed)
+        others = torch.nn.Embedding(50 + group.rank(), 16), torch.nn.BatchNorm1d(7)
+        others[1].running_mean.normal_()
+        return torch.nn.ModuleList([*others, split_layers(group)])
+
+    def save(rank):
+        saved = model_for(dist.group.WORLD, rank)
+        for name, way in SAVES.items():
+            way(saved.state_dict(), tmp_path / name)
+        return stripped(saved.state_dict())
+
+    def load(rank):
+        group = dist.new_subgroups(2)[0]
+        for name in SAVES:
+            with fp8_warnings() as warned:
+                dcp.load(state := model_for(group, 9).state_dict(), checkpoint_id=tmp_path / name)
+            assert_same(stripped(state), saved[rank % 2])
+            assert warned == []
+
+    saved = on_ranks(2, save)
+    on_ranks(2 * data_parallel_ranks, load)
+
+
+def test_what_differs_only_between_data_parallel_ranks_has_stocks_keys(tmp_path):
+    def run(rank):
+        for name, group in (("whole", None), ("split", dist.new_subgroups(2)[0])):
+            torch.manual_seed(0)
+            mode = {"parallel_mode": "column", "tp_group": group} if group else {}
+            layer = te.Linear(16, 16, device="cpu", **mode)
+            model = torch.nn.Sequential(layer, torch.nn.BatchNorm1d(layer.out_features))
+            optimizer = torch.optim.SGD(model[1].parameters(), momentum=0.9)
+            model[1](torch.randn(4, layer.out_features) + rank // 2).square().sum().backward()
+            optimizer.step()
+            stored = dcp.save(state_of(model, optimizer), checkpoint_id=tmp_path / name)
+            assert not any("@" in key for key in stored.state_dict_metadata)
+
+    on_ranks(4, run)
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_weights_whose_entries_were_stripped_before_an_async_save(build, tmp_path):
+    def run(rank):
+        saved, loaded = (trained(build, dist.group.WORLD, seed)[0] for seed in (rank, 9))
+        SAVES["async"]({"model": stripped(saved.state_dict())}, tmp_path)
+        dcp.load({"model": stripped(loaded.state_dict())}, checkpoint_id=tmp_path)
+        assert_same(stripped(loaded.state_dict()), stripped(saved.state_dict()))
+
+    on_ranks(2, run)
+
+
+def test_experts_that_are_split_over_groups_of_their_own(tmp_path):
+    def run(rank):
+        group = dist.new_subgroups(2)[0]
+        saved, loaded = (trained(split_layers, group, seed) for seed in (rank, 9))
+        dcp.save(state_of(*saved), checkpoint_id=tmp_path)
+        assert_loads(loaded, tmp_path, values_of(*saved))
+
+    def on_fewer_ranks(_):
+        with pytest.raises(dcp.CheckpointException, match="one tensor-parallel shard"):
+            dcp.load(state_of(*trained(split_layers, dist.group.WORLD, 9)), checkpoint_id=tmp_path)
+
+    on_ranks(4, run)
+    on_ranks(2, on_fewer_ranks)
+
+
+def test_a_checkpoint_that_has_lost_its_shards_is_refused(tmp_path):
+    def run(rank):
+        saved = trained(split_layers, dist.group.WORLD, rank)[0].state_dict()
+        if rank == 0:
+            # This is what stock leaves: one rank's shards, under the usual keys.
+            plain = {
+                f"other.{number}": value.clone() for number, value in enumerate(saved.values())
+            }
+            dcp.save(plain, checkpoint_id=tmp_path, no_dist=True)
+        dist.barrier()
+        state = {f"other.{number}": value for number, value in enumerate(saved.values())}
+        with pytest.raises(dcp.CheckpointException, match="one tensor-parallel shard"):
+            dcp.load(state, checkpoint_id=tmp_path)
+
+    on_ranks(2, run)
+
+
+def test_a_state_dict_loads_the_same_once_its_model_is_gone(tmp_path):
+    def run(rank):
+        saved = trained(split_layers, dist.group.WORLD, rank)[0].state_dict()
+        state = trained(split_layers, dist.group.WORLD, 9)[0].state_dict()
+        gc.collect()
+        dcp.save(saved, checkpoint_id=tmp_path)
+        dcp.load(state, checkpoint_id=tmp_path)
+        assert_same(dict(state), dict(saved))
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_checksum_notices_any_one_changed_bit(seed):
+    generator = torch.Generator().manual_seed(seed)
+    for dtype in (torch.bfloat16, torch.float32, torch.uint8):
+        length = int(torch.randint(2, 60000, (), generator=generator))
+        tensor = (torch.rand(length, generator=generator) * 200).to(dtype)[1:]
+        before = checksum(tensor)
+        assert before == checksum(tensor.clone())
+        for _ in range(20):
+            changed = tensor.clone()
+            position = torch.randint(changed.nbytes * 8, (), generator=generator)
+            changed.view(torch.uint8)[position // 8] ^= 1 << position % 8
+            assert checksum(changed) != before
+        assert checksum(tensor.roll(1)) != before
