@@ -52,6 +52,9 @@ def edits_for(file: str, cls: str, view: str, hashes: dict[str, tuple[str, ...]]
             "_load_from_state_dict",
             "replace",
             """
+            # PyTorch looks each key up as an attribute where a layer is a unit of FSDP1.
+            _extra_state = None
+
             def _save_to_state_dict(self, destination, prefix, keep_vars) -> None:
                 super()._save_to_state_dict(destination, prefix, keep_vars)
                 hooks.add_entry(self._fp8_state(), destination, prefix)
