@@ -252,7 +252,7 @@ def test_a_group_that_is_not_set_yet_is_named_as_the_fix(tmp_path):
         dcp.save(layers[0].state_dict(), checkpoint_id=tmp_path)
         del layers[0]
         gc.collect()
-        with pytest.raises(dcp.CheckpointException, match="call set_tensor_parallel_group"):
+        with pytest.raises(dcp.CheckpointException, match="Call set_tensor_parallel_group"):
             dcp.load(layers[0].state_dict(), checkpoint_id=tmp_path)
 
     on_ranks(2, run)

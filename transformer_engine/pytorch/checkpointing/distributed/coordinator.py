@@ -194,7 +194,9 @@ class Decision:
         may_be_expert = any(key in keys for keys in offers[0].report.weights.values())
         if not may_be_expert and not _differs_within_a_group(offers):
             return
-        if not _follows_the_group(offers, groups):
+        places = {group.rank for group in groups if group}
+        has_whole_group = groups[0] is not None and len(places) == groups[0].size
+        if not has_whole_group or not _follows_the_group(offers, groups):
             self._give_ranks_keys(key, offers)
             return
         # Such keys fit any number of data-parallel ranks.
