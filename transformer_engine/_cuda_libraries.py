@@ -8,6 +8,7 @@ library takes its place. The build compiles the stand-ins from build_tools/stand
 import contextlib
 import ctypes
 import functools
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -87,7 +88,7 @@ def _load_linked_part(part: Path) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(part), mode=ctypes.RTLD_GLOBAL)
     except OSError as error:
-        # From cuDNN 9.28 on, an engine links to the GPU driver. An empty driver would let it load,
+        # In cuDNN 9.28, an engine links to the GPU driver. An empty driver would let it load,
         # but would make other packages believe in a GPU. So an empty engine is loaded instead.
         lacks_driver = str(error).startswith("libcuda.so.1: ")
         stand_in = STAND_INS / part.name
@@ -106,6 +107,18 @@ def stand_in_for_grouped_gemm() -> None:
     cublas = loaded_library(CUBLASLT)
     if cublas is not None and not hasattr(cublas, GROUPED_GEMM_FUNCTION):
         ctypes.CDLL(str(STAND_INS / "libgrouped_gemm_stand_in.so"), mode=ctypes.RTLD_GLOBAL)
+
+
+def let_triton_load_without_gpu() -> None:
+    """Keep the Triton of torch 2.7 from asking for a GPU driver when a kernel is only defined."""
+    if torch.__version__ >= "2.8" or torch.cuda.is_available():
+        return
+    if importlib.util.find_spec("triton") is None:
+        return
+    import triton.testing
+
+    # Triton only wants the driver's function for timing kernels, and this is that function.
+    triton.autotune = functools.partial(triton.autotune, do_bench=triton.testing.do_bench)
 
 
 def nvidia_folder(library: str) -> Path:

@@ -67,6 +67,14 @@ LIBRARY_EDITS = [
         text="_cuda_libraries.stand_in_for_grouped_gemm()",
         hashes=("7bd9861aa342",),
     ),
+    Edit(
+        why="import beside torch 2.7 on a machine that has no GPU",
+        file="transformer_engine/common/__init__.py",
+        scope="_load_core_library",
+        action="prepend",
+        text="_cuda_libraries.let_triton_load_without_gpu()",
+        hashes=("7bd9861aa342",),
+    ),
 ]
 
 EDITS = [

@@ -47,7 +47,7 @@ def run(package, tmp_path):
 
     def run(script, loaded_by_torch, **variables):
         loads = "".join(f"ctypes.CDLL({str(file)!r})\n" for file in loaded_by_torch)
-        (tmp_path / "torch.py").write_text(f"import ctypes\n{loads}")
+        (tmp_path / "torch.py").write_text(f"import ctypes\n__version__ = '2.9'\n{loads}")
         script = f"import ctypes\nfrom transformer_engine import common\n{script}"
         # With this variable, the import loads nothing by itself.
         environment = {"NVTE_PROJECT_BUILDING": "1", **variables}
