@@ -17,7 +17,17 @@ def run(*arguments, status=0):
 
 def inspect(path, *flags, status=0):
     text = run("inspect", path, *flags, status=status)
-    return json.loads(text) if flags else text
+    return json.loads(text) if "--json" in flags else text
+
+
+def verify(path, *flags, status=0):
+    text = run("verify", path, "--quiet", *flags, status=status)
+    return json.loads(text) if "--json" in flags else text
+
+
+def diff(one, other, *flags, status=0):
+    text = run("diff", one, other, "--quiet", *flags, status=status)
+    return json.loads(text) if "--json" in flags else text
 
 
 def convert(source, destination, *flags, status=0):

@@ -3,11 +3,13 @@
 import collections
 import contextlib
 import io
+import json
 import os
 import pickle
 import shutil
 
 import pytest
+import safetensors
 import torch
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
@@ -16,7 +18,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformer_engine.common.recipe import DelayedScaling
 from transformer_engine.pytorch.checkpointing.cli.__main__ import main
 
-from support.commands import convert, inspect
+from support.commands import convert, diff, inspect, verify
 from support.cpu_training import assert_same, build, first_forward, live_values, train
 from support.frozen_samples import DATA, recorded_model
 
@@ -326,3 +328,33 @@ def test_ctrl_c_halfway_leaves_nothing(name, tmp_path):
     with contextlib.redirect_stderr(Terminal()), pytest.raises(KeyboardInterrupt):
         main(["convert", str(STOCK / "dcp"), str(tmp_path / name)])
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "dtype, shape", [("F8_E8M0", [2, 3]), ("F4", [2, 6]), ("F4", [4, 3]), ("F6_E2M3", [8])]
+)
+def test_the_narrow_dtypes_of_safetensors(dtype, shape, tmp_path):
+    entry = {"dtype": dtype, "shape": shape, "data_offsets": [0, 6]}
+    header = json.dumps({"weight": entry}).encode()
+    old, new = tmp_path / "old.safetensors", tmp_path / "new.safetensors"
+    old.write_bytes(len(header).to_bytes(8, "little") + header + b"abcdef")
+    assert "damaged" not in inspect(old) + verify(old)
+    convert(old, new)
+    diff(old, new)
+    ((_, found),) = safetensors.deserialize(new.read_bytes())
+    assert (found["dtype"], found["shape"], bytes(found["data"])) == (dtype, shape, b"abcdef")
+    if shape[0] == 2 and (dtype != "F4" or hasattr(torch, "float4_e2m1fn_x2")):
+        convert(old, tmp_path / "new.pt")
+        weight = read(tmp_path / "new.pt")["weight"]
+        assert weight.dtype == load_file(old)["weight"].dtype and weight.shape == (2, 3)
+    else:
+        assert "has no dtype" in convert(old, tmp_path / "new.pt", status=2)
+
+
+@pytest.mark.parametrize("flags", [(), ("--dtype", "bfloat16")])
+def test_a_lack_of_memory_is_not_blamed_on_the_disk(flags, tmp_path):
+    # The file is tiny, and the tensor is larger than any address space.
+    torch.save({"huge": torch.ones(1).expand(2**58)}, tmp_path / "old.pt")
+    text = convert(tmp_path / "old.pt", tmp_path / "new.safetensors", "--quiet", *flags, status=2)
+    assert text.startswith("te-checkpoint: out of memory") and text.count("\n") == 1
+    assert os.listdir(tmp_path) == ["old.pt"]

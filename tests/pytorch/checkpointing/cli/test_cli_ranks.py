@@ -1,4 +1,4 @@
-"""Both commands, on checkpoints that several ranks have saved."""
+"""The commands, on checkpoints that several ranks have saved."""
 
 import pickle
 import shutil
@@ -8,17 +8,29 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
+from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.tensor import DTensor, Shard
-from transformer_engine.common.recipe import DelayedScaling
+from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
 
-from support.commands import convert, inspect
+from support.commands import convert, diff, inspect, verify
 from support.cpu_training import assert_same, build, on_ranks, train
 from support.frozen_samples import DATA, recorded_model
 
 WHOLE = torch.arange(32.0).view(8, 4)
 TENSORS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
 SHARDS_SAFETENSORS = torch.__version__ >= (2, 9)
+
+
+def split_model(group):
+    mlp = {"set_parallel_mode": True, "tp_group": group} if group else {}
+    op = {"tensor_parallel_mode": "row", "tensor_parallel_group": group} if group else {}
+    return torch.nn.ModuleDict(
+        {
+            "mlp": te.LayerNormMLP(16, 32, activation="swiglu", device="cpu", **mlp),
+            "op": te.ops.Linear(32, 16, device="cpu", **op),
+        }
+    )
 
 
 def save_all(rank, folder):
@@ -35,15 +47,35 @@ def save_all(rank, folder):
 
     torch.manual_seed(0)
     recipe = DelayedScaling(amax_history_len=4, reduce_amax=False)
-    model = train(build("Linear"), recipe, seeds=[rank, rank + 2])
+    first = build("Linear")
+    model = build("Linear")
+    train(torch.nn.Sequential(first, model), recipe, seeds=[rank, rank + 2])
     dcp.save(model.state_dict(), checkpoint_id=folder / "differing")
+    live = model[0].get_extra_state()
     alone = dist.new_group([0])
     if rank == 0:
         dcp.save(model.state_dict(), checkpoint_id=folder / "alone", process_group=alone)
 
-    layer = te.Linear(16, 32, device="cpu", tp_group=dist.group.WORLD, parallel_mode="column")
-    layer.weight.data.fill_(rank)
-    dcp.save({"model": layer.state_dict()}, checkpoint_id=folder / "tp")
+    dcp.save(
+        {"first": first.state_dict(), "second": model.state_dict()}, checkpoint_id=folder / "two"
+    )
+    model[0].fp8_meta["scaling_fwd"].scale[0] *= 1 + rank
+    dcp.save(model.state_dict(), checkpoint_id=folder / "rank 1 went on")
+
+    split = split_model(dist.group.WORLD)
+    for parameter in split.parameters():
+        parameter.data.fill_(1 + rank)
+    for name in ("layer_norm_weight", "layer_norm_bias", "fc2_bias"):
+        getattr(split["mlp"], name).data.fill_(1)
+    dcp.save(split.state_dict(), checkpoint_id=folder / "tp")
+    if rank == 0:
+        dcp.save(split["mlp"].state_dict(), checkpoint_id=folder / "lone", process_group=alone)
+    with te.quantized_model_init(recipe=Float8CurrentScaling()):
+        options = {"tp_group": dist.group.WORLD, "parallel_mode": "row", "bias": False}
+        layer = te.Linear(32, 16, device="cpu", **options)
+    layer.weight._data.copy_(torch.ones(16, 16).to(torch.float8_e4m3fn).view(torch.uint8))
+    layer.weight._scale_inv.fill_(1 + rank)
+    dcp.save(layer.state_dict(), checkpoint_id=folder / "tp-fp8")
     dcp.save({"same": fp8_shard(0.5), "own": fp8_shard(1.0 + rank)}, checkpoint_id=folder / "fp8")
 
     stock = torch.load(DATA / "stock-2.21/delayed/full.pt")["0._extra_state"]
@@ -62,7 +94,7 @@ def save_all(rank, folder):
         state["0.weight"] = sharded(WHOLE.chunk(2)[rank])
         writer = dcp.HuggingFaceStorageWriter(str(folder / name), mapping, save_distributed=True)
         dcp.save(state, storage_writer=writer)
-    return model[0].get_extra_state()
+    return live
 
 
 @pytest.fixture(scope="module")
@@ -131,16 +163,71 @@ def test_ranks_of_release_dcp_3(tmp_path):
     assert_same(on_ranks(2, load), [rank["0.amax_history_fwd"] for rank in live])
 
 
-def test_tensor_parallel_shards(saved, tmp_path):
-    report = inspect(source := saved[0] / "tp", "--json")
-    assert [module["name"] for module in report["modules"]] == ["model"]
-    assert report["how_to_load"].endswith("with a tensor-parallel size of 2")
-    assert "with --tp-rank 0 to 1" in convert(source, tmp_path / "new.pt", status=2)
+def test_tensor_parallel_chunks_make_whole_tensors(saved, tmp_path):
+    source = saved[0] / "tp"
+    assert "tensor-parallel size" not in inspect(source) and "is sound" in verify(source)
     convert(source, tmp_path / "copy")
-    convert(tmp_path / "copy", tmp_path / "new.pt", "--tp-rank", 1, "--only", "model")
+    text = convert(tmp_path / "copy", tmp_path / "new.pt")
     state = torch.load(tmp_path / "new.pt")
-    assert state.keys() == {"weight", "bias", "_extra_state"}
-    assert_same(state["weight"], torch.ones(16, 16))
+    assert state.keys() >= split_model(None).state_dict().keys()
+    rows = torch.tensor([1.0, 2]).repeat_interleave(16)
+    assert_same(state["mlp.fc1_weight"], rows.repeat(2)[:, None].expand(64, 16))
+    assert_same(state["mlp.fc2_weight"], rows.expand(16, 32))
+    # Each rank of this operation adds its own bias before their outputs are summed.
+    assert "summed over" in text and state["op.basic_ops.1.bias"].tolist() == [3] * 16
+    diff(source, tmp_path / "copy")
+    diff(source, tmp_path / "new.pt")
+
+
+def test_fp8_chunks_with_scales_of_their_own(saved, tmp_path):
+    convert(source := saved[0] / "tp-fp8", tmp_path / "new.safetensors")
+    columns = torch.tensor([1.0, 2]).repeat_interleave(16)
+    assert_same(load_file(tmp_path / "new.safetensors")["weight"], columns.expand(16, 32))
+    verify(source)
+    diff(source, tmp_path / "new.safetensors")
+
+
+def test_a_shard_that_was_saved_alone(saved, tmp_path):
+    assert "as one rank of the group saved alone" in convert(saved[0] / "lone", tmp_path / "copy")
+    assert "the other tensor-parallel shards of" in verify(tmp_path / "copy", status=1)
+
+
+def test_each_ranks_states_outlive_a_copy_of_one_module(saved, tmp_path):
+    """The item that holds a rank's states is named after another module."""
+    folder, states = saved
+    convert(folder / "two", tmp_path / "copy", "--only", "second")
+
+    def load(rank):
+        model = build("Linear")
+        dcp.load(state := model.state_dict(), checkpoint_id=tmp_path / "copy")
+        model.load_state_dict(state)
+        return model[0].get_extra_state()["amax_history_fwd"]
+
+    assert_same(on_ranks(2, load), [state["amax_history_fwd"] for state in states])
+    diff(tmp_path / "copy", folder / "differing")
+
+
+def test_diff_and_inspect_tell_ranks_apart(saved, tmp_path):
+    source = saved[0] / "differing"
+    dcp_to_torch_save(source, tmp_path / "keys.pt")
+    diff(source, tmp_path / "keys.pt")
+    convert(source, tmp_path / "merged.pt")
+    assert "the ranks of A differ" in diff(source, tmp_path / "merged.pt", status=1)
+    text = diff(source, saved[0] / "rank 1 went on", status=1)
+    assert "0 (rank 1): input" in text and "rank 0" not in text
+    text = inspect(source, "--module", "0")
+    assert "0 (rank 0): Delayed" in text and "0 (rank 1): Delayed" in text
+
+
+def test_a_damaged_item_of_a_rank(saved, tmp_path):
+    dcp_to_torch_save(saved[0] / "differing", old := tmp_path / "keys.pt")
+    state = torch.load(old)
+    (key,) = (key for key in state if "@states1" in key)
+    torch.save(state | {key: state[key][:-9]}, old)
+    assert "states of rank 1" in verify(old, status=1) and "of rank 1" in inspect(old, status=1)
+    assert "--state drop" in convert(old, tmp_path / "new.pt", status=2)
+    convert(old, tmp_path / "new.pt", "--state", "drop")
+    assert list(torch.load(tmp_path / "new.pt")) == ["0.weight", "0.bias"]
 
 
 def test_shards_of_fp8_weights(saved, tmp_path):

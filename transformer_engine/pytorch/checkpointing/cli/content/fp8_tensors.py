@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..format.unpickling import Record
+from ...format.unpickling import Record
 
 _PACKAGE = "transformer_engine.pytorch.tensor."
 
@@ -64,68 +64,99 @@ class Weight:
     def dequantize(
         self, data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype
     ) -> torch.Tensor:
-        """Multiply in FP32, and round once, as the kernels do."""
+        """The values, given the loaded data and scales. It rounds once, as the kernels do."""
         if 0 in self.shape:
             return torch.empty(self.shape, dtype=dtype)
         last = self.shape[-1] if self.shape else 1
         matrix = data.reshape((last, -1) if self.is_transposed else (-1, last))
         rows, columns = matrix.shape
-        height, width = self.block or (rows, columns)
-        if scales.dtype == torch.uint8:
-            # MXFP8's scales are bare exponents.
-            scales = scales.view(torch.float8_e8m0fnu).float()
-        scales = scales.reshape(1, 1) if self.block is None else scales
-        scales = scales.T if self.are_scales_transposed else scales
+        height, width = self.block or matrix.shape
+        scales = self._as_matrix(scales)
         # Indexing leaves out the padding of the scales.
         column_blocks = torch.arange(columns) // width
         result = torch.empty(rows, columns, dtype=dtype)
-        for some in torch.arange(rows).split(math.ceil(_STEP / columns)):
-            factors = scales[some // height][:, column_blocks]
-            result[some] = (matrix[some].view(self.fp8_dtype).float() * factors).to(dtype)
+        for some_rows in torch.arange(rows).split(math.ceil(_STEP / columns)):
+            factors = scales[some_rows // height][:, column_blocks]
+            values = matrix[some_rows].view(self.fp8_dtype).float()
+            result[some_rows] = (values * factors).to(dtype)
         return (result.T if self.is_transposed else result).reshape(self.shape)
+
+    def _as_matrix(self, scales: torch.Tensor) -> torch.Tensor:
+        """The factor of each block, laid out as the blocks are."""
+        if self.block is None:
+            return scales.reshape(1, 1)
+        if scales.dtype == torch.uint8:
+            # MXFP8's scales are bare exponents.
+            scales = scales.view(torch.float8_e8m0fnu).float()
+        return scales.T if self.are_scales_transposed else scales
 
 
 def class_name(record: Record) -> str:
     """The class of a tensor subclass, or else the function that builds the tensor."""
     if record.name.startswith("torch._utils._rebuild_parameter"):
         return class_name(record.arguments[0])
-    return record.arguments[1].name if record.name.endswith("from_type_v2") else record.name
+    if record.name.endswith("from_type_v2"):
+        return record.arguments[1].name
+    return record.name
 
 
 def is_quantized(value: object) -> bool:
     """Whether a value is the record of one of Transformer Engine's own classes of tensor."""
-    name = class_name(value) if isinstance(value, Record) else ""
+    if not isinstance(value, Record):
+        return False
+    name = class_name(value)
     is_ours = name.startswith((_PACKAGE, "transformer_engine.pytorch.float8_tensor."))
     return is_ours and not name.endswith("Quantizer")
 
 
 def parse(record: Record) -> Weight:
-    """Raises `Unsupported` for any other record, and for layouts that are not plain rows."""
+    """The FP8 weight in a record. Raises `Unsupported` for other records and other layouts."""
     # Later releases have added arguments at the end.
     arguments: tuple[Any, ...] = (*record.arguments, None, None)
     if record.name in PER_TENSOR:
-        data, fp8_dtype, scale, dtype, shape, transpose = arguments[:6]
-        weight = Weight(_shape(shape), dtype, _fp8_dtype(fp8_dtype), data or transpose, scale)
-        weight.is_transposed = data is None
-    elif record.name in _BLOCKWISE:
-        shape, data, scales, columnwise, columnwise_scales, fp8_dtype, dtype = arguments[:7]
-        is_2d, data_format = arguments[8:10]
-        if data_format is not None and _member(data_format) not in (0, "GEMM_READY"):
-            raise Unsupported("a block-scaled tensor in the compact format")
-        weight = Weight(_shape(shape), dtype, _fp8_dtype(fp8_dtype), data, scales)
-        weight.block, weight.are_scales_transposed = (128 if is_2d else 1, 128), not is_2d
-        if data is None:
-            weight.data, weight.scales, weight.is_transposed = columnwise, columnwise_scales, True
-    elif record.name in _MXFP8:
-        data, scales, columnwise, columnwise_scales, fp8_dtype, dtype, shape = arguments[:7]
-        if arguments[8]:
-            raise Unsupported("an MXFP8 tensor with swizzled scales")
-        weight = Weight(_shape(shape), dtype, _fp8_dtype(fp8_dtype), data, scales, (1, 32))
-        if data is None:
-            weight.data, weight.scales, weight.block = columnwise, columnwise_scales, (32, 1)
-    else:
-        name = class_name(record)
-        raise Unsupported("an NVFP4Tensor" if ".nvfp4_tensor." in name else f"a {name}")
+        return _parse_per_tensor(arguments)
+    if record.name in _BLOCKWISE:
+        return _parse_blockwise(arguments)
+    if record.name in _MXFP8:
+        return _parse_mxfp8(arguments)
+    name = class_name(record)
+    raise Unsupported("an NVFP4Tensor" if ".nvfp4_tensor." in name else f"a {name}")
+
+
+def _parse_per_tensor(arguments: tuple[Any, ...]) -> Weight:
+    data, fp8_dtype, scale, dtype, shape, transpose = arguments[:6]
+    weight = Weight(_shape(shape), dtype, _fp8_dtype(fp8_dtype), data, scale)
+    if data is None:
+        weight.data = transpose
+        weight.is_transposed = True
+    return weight
+
+
+def _parse_blockwise(arguments: tuple[Any, ...]) -> Weight:
+    shape, data, scales, columnwise, columnwise_scales, fp8_dtype, dtype = arguments[:7]
+    is_2d, data_format = arguments[8:10]
+    if data_format is not None and _member(data_format) not in (0, "GEMM_READY"):
+        raise Unsupported("a block-scaled tensor in the compact format")
+    weight = Weight(_shape(shape), dtype, _fp8_dtype(fp8_dtype), data, scales)
+    weight.block = (128, 128) if is_2d else (1, 128)
+    weight.are_scales_transposed = not is_2d
+    if data is None:
+        weight.data = columnwise
+        weight.scales = columnwise_scales
+        weight.is_transposed = True
+    return weight
+
+
+def _parse_mxfp8(arguments: tuple[Any, ...]) -> Weight:
+    data, scales, columnwise, columnwise_scales, fp8_dtype, dtype, shape = arguments[:7]
+    is_swizzled = arguments[8]
+    if is_swizzled:
+        raise Unsupported("an MXFP8 tensor with swizzled scales")
+    weight = Weight(_shape(shape), dtype, _fp8_dtype(fp8_dtype), data, scales, block=(1, 32))
+    if data is None:
+        weight.data = columnwise
+        weight.scales = columnwise_scales
+        weight.block = (32, 1)
     return weight
 
 
@@ -143,6 +174,7 @@ def _member(member: Record | type[Record]) -> object:
 
 
 def _fp8_dtype(member: Record | type[Record]) -> torch.dtype:
-    if (value := _member(member)) not in _FP8_DTYPES:
+    value = _member(member)
+    if value not in _FP8_DTYPES:
         raise Unsupported(f"a tensor whose DType is {value}, by another release's numbering")
     return _FP8_DTYPES[value]

@@ -1,0 +1,1 @@
+"""What a checkpoint holds, whichever kind of file it came from."""

@@ -1,0 +1,1 @@
+"""Each kind of file: telling them apart, reading them and writing them."""
