@@ -16,7 +16,8 @@ import matplotlib.pyplot as plt
 import ranks
 import torch
 
-STEPS, SAVE_EVERY = 300, 50
+STEPS = 300
+SAVE_EVERY = 50
 Losses = list[tuple[int, float]]
 
 
@@ -44,6 +45,7 @@ KILLS = [(after_save(50), 50), (during_save(150), 100), (after_save(200), 200)]
 
 
 def run(folder: Path, count: int, kills: list, *flags: str) -> Losses:
+    """Train on `count` ranks, kill them at each of `kills`, and start them again each time."""
     folder.mkdir(parents=True)
     script = Path(__file__).with_name("train_llama.py")
     arguments = [script, folder, "--steps", STEPS, "--save-every", SAVE_EVERY, *flags]
@@ -85,7 +87,8 @@ def main() -> None:
         "--ranks", type=int, default=torch.cuda.device_count(), help="default: one for each GPU"
     )
     options = parser.parse_args()
-    folder, count = options.folder, options.ranks
+    folder = options.folder
+    count = options.ranks
     if folder.exists():
         parser.error(f"{folder} exists, and its runs would resume. Name a new folder.")
     with ThreadPoolExecutor() as pool:

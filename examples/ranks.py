@@ -28,11 +28,11 @@ def launch(ranks: int, *arguments: object, **options: Any) -> list[subprocess.Po
 def wait(processes: list[subprocess.Popen]) -> None:
     """Wait for all ranks. If one fails, end the others, which would wait for it in vain."""
     try:
-        while any(codes := [process.poll() != 0 for process in processes]):
+        while unfinished := [process for process in processes if process.poll() != 0]:
             if any(process.returncode for process in processes):
                 sys.exit("A rank failed.")
             try:
-                processes[codes.index(True)].wait(timeout=1)
+                unfinished[0].wait(timeout=1)
             except subprocess.TimeoutExpired:
                 pass
     finally:

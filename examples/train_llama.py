@@ -2,7 +2,12 @@
 
     torchrun --nproc-per-node 8 examples/train_llama.py checkpoints/llama
 
-The model has 136M parameters, and reads Python's standard library byte by byte.
+The model has 136M parameters, and reads Python's standard library byte by byte. Its sizes are in
+llama_config.json. To serve it in FP8 with Transformers or vLLM, export a checkpoint:
+
+    te-checkpoint convert checkpoints/llama/step-00000300 llama-fp8 --only state.model \\
+        --names examples/llama_names.json --config examples/llama_config.json \\
+        --dtype bfloat16 --quantize fp8
 """
 
 import argparse
@@ -26,22 +31,30 @@ from tqdm import tqdm
 from transformer_engine.common.recipe import DelayedScaling
 from transformer_engine.pytorch.attention import RotaryPositionEmbedding
 
-LAYERS, HIDDEN, FFN, HEADS, KV_HEADS, VOCABULARY = 12, 1024, 2816, 16, 4, 256
-SEQUENCE, BATCH = 512, 8
-PEAK_LR, WARMUP_STEPS = 4e-4, 30
+CONFIG = json.loads(Path(__file__).with_name("llama_config.json").read_bytes())
+VOCABULARY = CONFIG["vocab_size"]
+SEQUENCE = CONFIG["max_position_embeddings"]
+BATCH = 8
+PEAK_LR = 4e-4
+WARMUP_STEPS = 30
 KEPT_CHECKPOINTS = 2
 
 
 class Llama(torch.nn.Module):
-    def __init__(self) -> None:
+    """A decoder with the sizes in a config of Transformers' LlamaForCausalLM."""
+
+    def __init__(self, config: dict[str, Any] = CONFIG) -> None:
         super().__init__()
-        self.embedding = torch.nn.Embedding(VOCABULARY, HIDDEN, device="cuda")
+        width = config["hidden_size"]
+        heads = config["num_attention_heads"]
+        self.embedding = torch.nn.Embedding(config["vocab_size"], width, device="cuda")
         self.layers = torch.nn.ModuleList(
             te.TransformerLayer(
-                HIDDEN,
-                FFN,
-                HEADS,
-                num_gqa_groups=KV_HEADS,
+                width,
+                config["intermediate_size"],
+                heads,
+                num_gqa_groups=config["num_key_value_heads"],
+                layernorm_epsilon=config["rms_norm_eps"],
                 normalization="RMSNorm",
                 activation="swiglu",
                 bias=False,
@@ -50,11 +63,12 @@ class Llama(torch.nn.Module):
                 fuse_qkv_params=True,
                 attn_input_format="bshd",
             )
-            for _ in range(LAYERS)
+            for _ in range(config["num_hidden_layers"])
         )
-        self.norm = te.RMSNorm(HIDDEN)
-        self.head = torch.nn.Linear(HIDDEN, VOCABULARY, bias=False, device="cuda")
-        self.rotary = RotaryPositionEmbedding(HIDDEN // HEADS)(SEQUENCE).cuda()
+        self.norm = te.RMSNorm(width, eps=config["rms_norm_eps"])
+        self.head = torch.nn.Linear(width, config["vocab_size"], bias=False, device="cuda")
+        rotary = RotaryPositionEmbedding(width // heads, rotary_base=config["rope_theta"])
+        self.rotary = rotary(config["max_position_embeddings"]).cuda()
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         hidden = self.embedding(tokens)
@@ -67,7 +81,10 @@ class TrainingState:
     """A Stateful: DCP calls these two methods."""
 
     def __init__(self, model: Llama, optimizer: torch.optim.Optimizer, keep_fp8: bool) -> None:
-        self.model, self.optimizer, self.keep_fp8, self.step = model, optimizer, keep_fp8, 0
+        self.model = model
+        self.optimizer = optimizer
+        self.keep_fp8 = keep_fp8
+        self.step = 0
 
     def state_dict(self) -> dict[str, Any]:
         model, optimizer = get_state_dict(self.model, self.optimizer)
@@ -118,6 +135,7 @@ class Checkpoints:
 
 
 def read_text() -> torch.Tensor:
+    """The bytes of the Python files in the standard library."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     return torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, files))), dtype=torch.uint8)
 
@@ -131,7 +149,9 @@ def batch_at(text: torch.Tensor, step: int) -> torch.Tensor:
 
 def train(options: argparse.Namespace) -> None:
     torch.manual_seed(0)
-    model, text, recipe = Llama(), read_text(), DelayedScaling()
+    model = Llama()
+    text = read_text()
+    recipe = DelayedScaling()
     precision = MixedPrecisionPolicy(param_dtype=torch.bfloat16, cast_forward_inputs=False)
     for module in (*model.layers, model):
         fully_shard(module, mp_policy=precision, reshard_after_forward=False)
@@ -140,8 +160,9 @@ def train(options: argparse.Namespace) -> None:
     checkpoints = Checkpoints(options.folder)
     checkpoints.resume(state)
 
-    steps, first = range(state.step, options.steps), dist.get_rank() == 0
-    progress = tqdm(steps, initial=state.step, total=options.steps, disable=not first)
+    steps = range(state.step, options.steps)
+    is_first_rank = dist.get_rank() == 0
+    progress = tqdm(steps, initial=state.step, total=options.steps, disable=not is_first_rank)
     for step in progress:
         decay = 0.55 + 0.45 * math.cos(math.pi * step / options.steps)
         optimizer.param_groups[0]["lr"] = PEAK_LR * min((step + 1) / WARMUP_STEPS, decay)
@@ -156,7 +177,7 @@ def train(options: argparse.Namespace) -> None:
         optimizer.step()
         optimizer.zero_grad()
         state.step = step + 1
-        if first:
+        if is_first_rank:
             progress.set_postfix(loss=f"{loss.item():.4f}", refresh=False)
             with open(options.folder / "losses.jsonl", "a", encoding="utf-8") as log:
                 print(json.dumps({"step": step, "loss": loss.item()}), file=log)
