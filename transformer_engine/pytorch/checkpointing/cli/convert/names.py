@@ -1,11 +1,12 @@
 """The mapping that --names gives: each tensor's name in another model, or the names of its parts.
 
 The file is a JSON object with one rule for each key. A * stands for any text, which goes in place
-of the * in the new name. The first rule that fits a tensor is taken.
+of the * in the new name. Of the rules that fit a tensor, the one with the most other text is taken.
+Tools sort the keys of JSON objects, so nothing depends on their order.
 
     "layers.*.fc2_weight": "model.layers.*.down_proj.weight"
     "rotary": null
-    "layers.*.qkv.weight": {"split": {"q.*.weight": 4, "k.*.weight": 1, ...}, "groups": 8}
+    "layers.*.qkv.weight": {"split": [["q.*.weight", 4], ["k.*.weight", 1], ...], "groups": 8}
 
 A split cuts the rows into `groups` equal groups, and shares each group out in the given proportion.
 In place of a number may stand the name of one in the model's config.
@@ -32,10 +33,16 @@ _NAME = re.compile(r"\S+")
 
 @dataclasses.dataclass
 class _Rule:
+    key: str
     pattern: re.Pattern[str]
     # Each new name, and its share of the rows. There is none for a tensor that is left out.
-    shares: dict[str, int]
+    shares: list[tuple[str, int]]
     groups: int = 1
+
+    @property
+    def precision(self) -> int:
+        """How much of a name it spells out."""
+        return len(self.key.replace("*", ""))
 
 
 @dataclasses.dataclass
@@ -87,7 +94,7 @@ class NameMapping:
             # from_pretrained would initialise at random what it does not find.
             raise CommandError(
                 f"{self.file} has no rule for {len(unknown)} tensors ({examples(unknown)}). Give"
-                ' each a name, or null to leave it out, or end with "*": "*" to keep their names.'
+                ' each a name, or null to leave it out, or add "*": "*" to keep their names.'
             )
         result = {key: parts or [] for key, parts in found.items()}
         for key, parts in result.items():
@@ -103,18 +110,19 @@ class NameMapping:
         return result
 
     def _parts_of(self, key: str) -> list[Part] | None:
-        for rule in self.rules:
-            match = rule.pattern.fullmatch(key)
-            if match is None:
-                continue
-            parts = []
-            start = 0
-            for template, share in rule.shares.items():
-                name = _filled(template, match.groups())
-                parts.append(Part(name, rule.groups, start, share, sum(rule.shares.values())))
-                start += share
-            return parts
-        return None
+        fitting = [(rule, match) for rule in self.rules if (match := rule.pattern.fullmatch(key))]
+        if not fitting:
+            return None
+        (rule, match), *others = sorted(fitting, key=lambda pair: -pair[0].precision)
+        if others and others[0][0].precision == rule.precision:
+            raise self._error(rule.key, f'fits {key} as well as "{others[0][0].key}" does')
+        total = sum(share for _, share in rule.shares)
+        parts = []
+        start = 0
+        for template, share in rule.shares:
+            parts.append(Part(_filled(template, match.groups()), rule.groups, start, share, total))
+            start += share
+        return parts
 
     def _check_names_differ(self, parts: Mapping[str, list[Part]]) -> None:
         sources: dict[str, str] = {}
@@ -131,19 +139,26 @@ class NameMapping:
         self._check_name(key, key)
         pattern = re.compile("(.*?)".join(map(re.escape, key.split("*"))))
         if value is None:
-            return _Rule(pattern, {})
+            return _Rule(key, pattern, [])
         if isinstance(value, str):
             self._check_name(key, value)
-            return _Rule(pattern, {value: 1})
-        is_split = isinstance(value, dict) and value.keys() <= {"split", "groups"}
-        if not (is_split and isinstance(value, dict) and isinstance(value.get("split"), dict)):
+            return _Rule(key, pattern, [(value, 1)])
+        if not isinstance(value, dict) or not value.keys() <= {"split", "groups"}:
             raise self._error(key, 'must be a name, null, or an object with "split" and "groups"')
-        if not value["split"]:
-            raise self._error(key, "splits it into nothing")
-        for name in value["split"]:
-            self._check_name(key, name)
-        shares = {name: self._number(key, share) for name, share in value["split"].items()}
-        return _Rule(pattern, shares, self._number(key, value.get("groups", 1)))
+        shares = self._shares(key, value.get("split"))
+        return _Rule(key, pattern, shares, self._number(key, value.get("groups", 1)))
+
+    def _shares(self, key: str, split: object) -> list[tuple[str, int]]:
+        wrong = self._error(key, 'needs as its "split" a list of pairs, each [name, share]')
+        if not isinstance(split, list) or not split:
+            raise wrong
+        shares = []
+        for pair in split:
+            if not (isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str)):
+                raise wrong
+            self._check_name(key, pair[0])
+            shares.append((pair[0], self._number(key, pair[1])))
+        return shares
 
     def _check_name(self, key: str, name: str) -> None:
         if not _NAME.fullmatch(name) or not name.isprintable():
@@ -153,6 +168,8 @@ class NameMapping:
 
     def _number(self, key: str, value: object) -> int:
         number = self.config.get(value) if isinstance(value, str) else value
+        if isinstance(number, float) and number.is_integer():
+            number = int(number)
         if not isinstance(number, int) or isinstance(number, bool) or number < 1:
             raise self._error(
                 key,
