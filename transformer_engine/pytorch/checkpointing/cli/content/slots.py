@@ -8,9 +8,14 @@ import torch
 
 from ...format.state import TENSOR_KEYS, FP8State, slot_counts
 
+_Names = dict[str, tuple[str, ...]]
+
 # The slots of each matrix product, in a module and in a fusible operation.
-_MODULE_SLOTS = {"fwd": ("input", "weight", "output"), "bwd": ("output gradient", "input gradient")}
-_OPERATION_SLOTS = {"fwd": ("input", "weight"), "bwd": ("output gradient",)}
+_MODULE_SLOTS: _Names = {
+    "fwd": ("input", "weight", "output"),
+    "bwd": ("output gradient", "input gradient"),
+}
+_OPERATION_SLOTS: _Names = {"fwd": ("input", "weight"), "bwd": ("output gradient",)}
 # Attention has the slots of three products, and uses these.
 _ATTENTION_SLOTS = {
     "fwd": {2: "qkv", 3: "output", 8: "softmax"},
@@ -71,8 +76,8 @@ def _slot(state: FP8State, name: str, direction: str, index: int) -> Slot:
     return Slot(name, direction, scale, state.tensors[history_key][:, index])
 
 
-def _names_for(state: FP8State) -> dict[str, tuple[str, ...]]:
-    return _OPERATION_SLOTS if is_operation(state) else _MODULE_SLOTS  # type: ignore[return-value]
+def _names_for(state: FP8State) -> _Names:
+    return _OPERATION_SLOTS if is_operation(state) else _MODULE_SLOTS
 
 
 def _slot_name(state: FP8State, kind: str, direction: str, index: int) -> str:

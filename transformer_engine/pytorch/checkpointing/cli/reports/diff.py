@@ -28,8 +28,8 @@ from .differences import (
 from .pairing import ABSENT, State, align_ranks, pairs
 from .text import escape, table
 
-# The text has so many rows, unless all are asked for.
-_MOST_ROWS = 30
+# The text has so many rows of each kind, so that the slots do not crowd out the weights.
+_MOST_ROWS = 10
 _MOMENT = re.compile(r"optim|exp_avg|momentum|master_param|\bstate\.\d+\.", re.IGNORECASE)
 
 
@@ -65,7 +65,7 @@ class Comparison:
     def lines(self, show_all: bool = False) -> list[str]:
         """The text for a terminal."""
         lines = []
-        shown = self.differences if show_all else self.differences[:_MOST_ROWS]
+        shown = self.differences if show_all else _largest_of_each_kind(self.differences)
         if shown:
             heading = ["relative", "largest", "kind", "name", "A against B"]
             lines += table([heading, *map(_cells, shown)])
@@ -86,6 +86,16 @@ class Comparison:
         counts = collections.Counter(difference.kind for difference in self.differences)
         kinds = [f"{count} {kind}{'s' if count > 1 else ''}" for kind, count in counts.items()]
         return f"They differ in {', '.join(kinds)}."
+
+
+def _largest_of_each_kind(differences: list[Difference]) -> list[Difference]:
+    counts: collections.Counter[str] = collections.Counter()
+    largest = []
+    for difference in differences:
+        counts[difference.kind] += 1
+        if counts[difference.kind] <= _MOST_ROWS:
+            largest.append(difference)
+    return largest
 
 
 def _cells(difference: Difference) -> list[str]:

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 
 from ...format.state import FP8State
 from ..content.checkpoint import Checkpoint
+from ..content.fp8_tensors import Unsupported
 from ..content.notes import Notes
 from ..content.rank_items import check_rank_items
 from ..content.ranks import MERGED_WITH_LOSS, merge_ranks, values_by_rank
 from ..content.shards import JoinRules, join_shards, sum_terms, tensor_parallel_sizes
 from ..content.states import module_of, read_sound_state
-from ..content.tensors import as_lazy, is_tensor, reading
+from ..content.tensors import as_lazy, is_tensor
 from ..content.tree import LazyObject, is_extra_state, leaves, name_of
+from ..errors import CommandError
 from .differences import Difference
 
 # In place of a value, it says that a checkpoint lacks the key.
@@ -106,9 +108,21 @@ def _opened(checkpoint: Checkpoint, key: str, stored: object) -> Iterator[tuple[
         if isinstance(value, LazyObject):
             yield from _opened(checkpoint, name, value.read())
         elif is_tensor(value):
-            with reading(f"{name} in {checkpoint.path}"):
-                tensor = as_lazy(f"{name} in {checkpoint.path}", value)
-            yield name, tensor
+            yield from _tensors_in(checkpoint, name, value)
         # DCP saves nothing for an empty dict.
         elif not isinstance(value, (dict, list, tuple)):
             yield name, value
+
+
+def _tensors_in(checkpoint: Checkpoint, name: str, value: object) -> list[tuple[str, object]]:
+    """The tensor itself, or the plain tensors inside one that cannot be read, such as a DTensor."""
+    try:
+        return [(name, as_lazy(f"{name} in {checkpoint.path}", value))]
+    except Unsupported as error:
+        inside = leaves(value, lambda _, part: is_tensor(part))
+        parts = [
+            (name_of((name, *keys)), part) for keys, part in inside if keys and is_tensor(part)
+        ]
+        if not parts:
+            raise CommandError(f"{name} in {checkpoint.path} {error}") from error
+    return [found for part in parts for found in _tensors_in(checkpoint, *part)]
