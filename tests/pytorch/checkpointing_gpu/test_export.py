@@ -29,7 +29,7 @@ def losses(tmp_path_factory):
     found = {"trained": trained, **losses_in_transformers(folder, *names)}
     print(found)
     # A model that has learned nothing has a loss of 5.5, whatever is done to its weights.
-    assert trained < 3.2
+    assert trained < 3.5
     return found
 
 

@@ -167,3 +167,21 @@ def test_the_slots_of_a_module(tmp_path):
     assert state["slots"][3]["scale"] == meta.scale[3].item()
     assert "gemm 3 output gradient" in inspect(path, "--module", "1")
     assert "try net.0, net.1" in inspect(path, "--module", "net", status=2)
+
+
+def test_a_tensor_of_another_kind_is_compared_by_its_parts(tmp_path):
+    one = saved({"sparse": torch.eye(2).to_sparse()}, tmp_path / "a.pt")
+    diff(one, one)
+    (name,) = differences(one, saved({"sparse": 2 * torch.eye(2).to_sparse()}, tmp_path / "b.pt"))
+    assert name.startswith("sparse.")
+
+
+def test_many_moments_do_not_hide_a_weight(tmp_path):
+    paths = []
+    for value in (1.0, 2.0):
+        moments = {f"exp_avg{n}": torch.tensor([value]) for n in range(12)}
+        state = {"weight": torch.tensor([99 + value]), **moments}
+        paths.append(saved(state, tmp_path / f"{value}.pt"))
+    text = diff(*paths, status=1)
+    assert "weight  weight" in text and "2 more" in text and "exp_avg11" not in text
+    assert "exp_avg11" in diff(*paths, "--all", status=1)

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 from unittest import mock
 
@@ -12,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
 from transformer_engine.pytorch.attention import multi_head_attention, rope
 
-from support.commands import convert
+from support.commands import convert, diff, run
 from support.cpu_training import assert_same, new_process
 from support.exported_llama import EXAMPLES, export_llama, losses_in_transformers, train_llama
 
@@ -33,6 +35,7 @@ def unfused_rope(*arguments, **options):
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     """The folder with the trained example and its two exports, and its loss in BF16."""
+    pytest.importorskip("tqdm", reason="the example needs it")
     folder = tmp_path_factory.mktemp("llama")
     new_process()
     with mock.patch.object(multi_head_attention, "apply_rotary_pos_emb", unfused_rope):
@@ -66,6 +69,21 @@ def test_transformers_has_the_trained_loss(llama):
     # input scales that do, so those have a test of their own.
     for name in ("ungrouped", inverted):
         assert losses[name] != pytest.approx(trained, rel=2e-2)
+
+
+def test_the_export_in_the_docs(llama, tmp_path, monkeypatch):
+    folder, _ = llama
+    page = (EXAMPLES.parent / "docs/inspecting.md").read_text().partition("## Export")[2]
+    _, *arguments = shlex.split(
+        re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[0].replace("\\\n", "")
+    )
+    (tmp_path / "examples").mkdir()
+    shutil.copy(EXAMPLES / "llama_names.json", tmp_path / "examples")
+    shutil.copy(folder / "config.json", tmp_path / "examples/llama_config.json")
+    shutil.copytree(folder / "step", tmp_path / arguments[1])
+    monkeypatch.chdir(tmp_path)
+    run(*arguments)
+    diff(arguments[2], folder / "fp8")
 
 
 def test_the_layout_of_an_fp8_export(llama):
@@ -200,7 +218,7 @@ def renamed(tmp_path, text, *flags, status=0):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_split_in_groups(encoding, tmp_path):
-    rules = '{"a.*.w": {"split": {"q*": 2, "k*": 1}, "groups": 2},\r\n "*": "*"}'
+    rules = '{"*": "*",\r\n "a.*.w": {"split": [["q*", 2], ["k*", 1]], "groups": 2.0}}'
     new = renamed(tmp_path, rules.encode(encoding), "--dtype", "float16")
     expected = {"q0": ROWS[[0, 1, 3, 4]].half(), "k0": ROWS[[2, 5]].half()}
     assert_same(new, {**expected, "count": torch.tensor(3)})
@@ -217,9 +235,11 @@ def test_a_split_in_groups(encoding, tmp_path):
         ('["*"]', "one JSON object"),
         ('{"*": "* "}', "has a space"),
         ('{"*": 3}', "must be a name"),
-        ('{"*": {"split": {"*": 1}, "group": 2}}', "must be a name"),
-        ('{"*": {"split": {"*": "heads"}}}', "'heads', which is no positive integer"),
-        ('{"a.0.w": {"split": {"q": 3, "k": 1}}, "*": "*"}', "does not fit its shape [6, 2]"),
+        ('{"*": {"split": [["*", 1]], "group": 2}}', "must be a name"),
+        ('{"*": {"split": {"q*": 1, "k*": 1}}}', "a list of pairs"),
+        ('{"a*": "*", "*w": "*"}', "fits a.0.w as well as"),
+        ('{"*": {"split": [["*", "heads"]]}}', "'heads', which is no positive integer"),
+        ('{"a.0.w": {"split": [["q", 3], ["k", 1]]}, "*": "*"}', "does not fit its shape [6, 2]"),
         ('{"*": null}', "leaves out every tensor"),
     ],
 )

@@ -56,12 +56,17 @@ def test_a_time_limit_leaves_nothing(tmp_path):
 
 def test_the_commands_in_the_docs(tmp_path, monkeypatch):
     page = (ROOT / "docs/inspecting.md").read_text()
+    # The later sections need a Llama or S3, and test_cli_export.py runs the export as shown.
+    page = page.partition("## Export")[0]
     lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines()
     shutil.copytree(DATA / "stock-2.21/delayed/dcp", tmp_path / "step-5")
+    shutil.copytree(DATA / "stock-2.21/delayed/dcp", tmp_path / "other-run/step-5")
     monkeypatch.chdir(tmp_path)
     printed = ""
     for program, *arguments in filter(None, (shlex.split(line, comments=True) for line in lines)):
         assert program == "te-checkpoint"
         printed += run(*arguments)
-    (shown,) = re.findall(r"```text\n(.*?)```", page, re.DOTALL)
-    assert shown in printed and printed.count("Wrote ") == 3
+    # The last sample is of two runs that differ.
+    *shown, _ = re.findall(r"```text\n(.*?)```", page, re.DOTALL)
+    assert len(shown) == 2 and all(text in printed for text in shown)
+    assert printed.count("Wrote ") == 3 and "is sound" in printed and "are equal" in printed
