@@ -13,8 +13,8 @@ _CHECKPOINTING = "transformer_engine.pytorch.checkpointing"
 def _callbacks(package: str) -> list[object]:
     if _CHECKPOINTING not in sys.modules:
         return []
-    callbacks = importlib.import_module(f"{_CHECKPOINTING}.integrations.callbacks")
-    return [callbacks.lightning_callback(package)]
+    integration = importlib.import_module(f"{_CHECKPOINTING}.integrations.lightning")
+    return [integration.lightning_callback(package)]
 
 
 def for_lightning() -> list[object]:

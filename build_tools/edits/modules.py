@@ -27,6 +27,7 @@ EDITS = [
                 TELoadPlanner,
                 TESavePlanner,
                 extra_state_format,
+                initialize_fp8_state,
                 load_fp8_state,
                 save_fp8_state,
                 trainer_callback,
@@ -92,12 +93,12 @@ EDITS = [
             def _construct_fp8_state(self, num_gemms: int) -> None:
                 """Set what is known at construction. The first forward pass has the last word."""
                 self.fp8_meta["num_gemms"] = num_gemms
-                self._fp8_state().allocate()
+                hooks.allocate(self)
 
             def _set_up_fp8_state(self, num_gemms: int) -> None:
                 manager = FP8GlobalStateManager
                 if manager.is_fp8_enabled() or manager.is_fp8_calibration():
-                    hooks.set_up(self, num_gemms)
+                    hooks.set_up_module(self, num_gemms)
 
         ''',
         hashes=("b5fb143e66be",),
@@ -108,7 +109,7 @@ EDITS = [
         scope="TransformerEngineBaseModule.init_fp8_metadata",
         action="prepend",
         text="""
-            if self._fp8_status.awaits_setup:
+            if self._fp8_records.lifecycle.awaits_setup:
                 self._set_up_fp8_state(num_gemms)
         """,
         hashes=("67ab4ebbb24b",),
@@ -119,7 +120,7 @@ EDITS = [
         scope="DotProductAttention.init_fp8_metadata",
         action="prepend",
         text="""
-            if self._fp8_status.awaits_setup:
+            if self._fp8_records.lifecycle.awaits_setup:
                 self._set_up_fp8_state(num_gemms)
         """,
         hashes=("21bb931123d4",),
@@ -131,7 +132,7 @@ EDITS = [
         action="append",
         text="""
             if (self.fp8 or self.fp8_calibration) and not torch.compiler.is_compiling():
-                self._fp8_state().note_fp8_pass()
+                hooks.note_fp8_pass(self)
         """,
         hashes=("51a79f28bf7f",),
     ),
@@ -143,9 +144,8 @@ EDITS = [
         nested=True,
         action="before",
         text="""
-            status = self._fp8_status
-            if status.awaits_delayed_pass or not (status.trains and self.training):
-                hooks.begin_delayed_pass(self)
+            if not (self._fp8_records.lifecycle.is_routine and self.training):
+                hooks.begin_module_pass(self)
         """,
         hashes=("44f73beb738b",),
     ),

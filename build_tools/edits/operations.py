@@ -52,10 +52,13 @@ EDITS = [
         text="""
             def pre_fuser_forward(self, *, requires_grad: bool) -> None:
                 if not torch.compiler.is_compiling():
-                    status = self._fp8_status
-                    is_routine = self._fp8_metas is None or (status.trains and self.training)
-                    if status.awaits_setup or status.awaits_delayed_pass or not is_routine:
-                        self._fp8_state().begin_pass(requires_grad)
+                    lifecycle = self._fp8_records.lifecycle
+                    is_routine = self._fp8_metas is None or (lifecycle.is_routine and self.training)
+                    if lifecycle.awaits_pass or not is_routine:
+                        hooks.begin_operation_pass(self, requires_grad)
+
+            def _construct_fp8_state(self) -> None:
+                hooks.allocate(self)
 
         """,
         hashes=("19967bcd18b2",),
@@ -68,7 +71,7 @@ EDITS = [
         action="before",
         text="""
             if not torch.compiler.is_compiling():
-                self._fp8_state().finish_reset()
+                hooks.finish_reset(self)
 
         """,
         hashes=("13e62a692314",),
@@ -82,7 +85,7 @@ EDITS = [
 
             # Operations do not support delayed scaling under torch.compile.
             if not torch.compiler.is_compiling():
-                self._fp8_state().begin_reset(recipe)
+                hooks.begin_reset(self, recipe)
         """,
         hashes=("e4a09bdd1428",),
     ),
@@ -92,7 +95,7 @@ EDITS = [
         scope="BasicLinear.__init__",
         mentions="reset_recipe_state",
         action="after",
-        text="self._fp8_state().allocate()",
+        text="self._construct_fp8_state()",
         hashes=("520a01d4c749",),
     ),
     Edit(
@@ -101,7 +104,7 @@ EDITS = [
         scope="GroupedLinear.__init__",
         mentions="reset_recipe_state",
         action="after",
-        text="self._fp8_state().allocate()",
+        text="self._construct_fp8_state()",
         hashes=("520a01d4c749",),
     ),
     Edit(
@@ -109,7 +112,7 @@ EDITS = [
         file=f"{_OPS}/basic/quantize.py",
         scope="Quantize.__init__",
         action="append",
-        text="self._fp8_state().allocate()",
+        text="self._construct_fp8_state()",
         hashes=("40778b1d935d",),
     ),
     *edits_for(_OP, "BasicOperation", "hooks.OperationState", _METHOD_HASHES),

@@ -10,7 +10,7 @@ def edits_for(file: str, cls: str, view: str, hashes: dict[str, tuple[str, ...]]
         return Edit(why, file, action, text, f"{cls}.{method}", hashes=hashes[method])
 
     return [
-        in_class("remember what loads have left", "__init__", "append", "hooks.add_status(self)"),
+        in_class("remember what loads have left", "__init__", "append", "hooks.add_records(self)"),
         in_class(
             "save the state as a dict",
             "get_extra_state",
@@ -38,13 +38,13 @@ def edits_for(file: str, cls: str, view: str, hashes: dict[str, tuple[str, ...]]
                 hooks.set_extra_state(self._fp8_state(), state)
 
             def __getstate__(self) -> dict:
-                return hooks.as_plain_data(self._fp8_state(), super().__getstate__())
+                return hooks.attributes_for_copy(self, super().__getstate__())
 
             def __setstate__(self, state: dict) -> None:
                 super().__setstate__(state)
-                hooks.restore_status(self)
+                hooks.restore_copy(self)
 
-            _fp8_status = hooks.status_on_first_use()
+            _fp8_records = hooks.records_on_first_use()
             ''',
         ),
         in_class(
@@ -56,6 +56,7 @@ def edits_for(file: str, cls: str, view: str, hashes: dict[str, tuple[str, ...]]
             _extra_state = None
 
             def _save_to_state_dict(self, destination, prefix, keep_vars) -> None:
+                hooks.settle_shards(self)
                 super()._save_to_state_dict(destination, prefix, keep_vars)
                 hooks.add_entry(self._fp8_state(), destination, prefix)
 

@@ -9,12 +9,12 @@ _GRAPH = f"{_PYTORCH}/graph.py"
 
 EDITS = [
     Edit(
-        why="keep what loads share with the global state",
+        why="keep the job's shared state with the global state, so that a reset ends both",
         file=_QUANTIZATION,
         scope="FP8GlobalState",
         mentions="autocast_arguments",
         action="after",
-        text="checkpointing: Dict[type, Any] = field(default_factory=dict)",
+        text="checkpointing: Any = None",
         hashes=("e7e5e23efe81",),
     ),
     Edit(
@@ -115,7 +115,7 @@ EDITS = [
         file=_GRAPH,
         mentions="get_all_rng_states",
         action="before",
-        text="from .checkpointing.hooks import set_aside_waiting_states",
+        text="from .checkpointing.hooks import before_graph_capture",
         hashes=("53e1f52589a1",),
     ),
     Edit(
@@ -125,7 +125,7 @@ EDITS = [
         mentions="save_fp8_tensors",
         action="before",
         text="""
-            put_back_loaded_state = set_aside_waiting_states(modules)
+            put_back_loaded_state = before_graph_capture(modules)
 
         """,
         hashes=("18826e4b35e2",),

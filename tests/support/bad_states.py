@@ -46,7 +46,7 @@ BAD_STATES = {
     "no direction": (without("scale_bwd", "amax_history_bwd"), "has the slots"),
     "no recipe": (without("recipe"), "recipe is missing"),
     "mistyped margin": (with_recipe(margin="big"), "mistyped 'margin'"),
-    "unknown freeze": (changed(frozen="sometimes"), "frozen is 'sometimes'"),
+    "bad ties": (changed(tied_weights=(-1,)), "tied_weights"),
     "negative weight scale": (changed(weight_scale_inv=[-1.0]), "weight_scale_inv"),
     "bad counts": (changed(missed_updates=(0, -1)), "missed_updates"),
 }

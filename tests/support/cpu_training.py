@@ -170,7 +170,8 @@ def fp8_warnings():
     for warning in caught:
         text = str(warning.message)
         if "FP8" in text or "Recipe type" in text or warning.category is te.InexactResumeWarning:
-            assert "ecipe" in text or warning.category is te.InexactResumeWarning, text
+            may_be_no_resume = "ecipe" in text or "were loaded without FP8 state" in text
+            assert may_be_no_resume or warning.category is te.InexactResumeWarning, text
             messages.append(text)
 
 

@@ -108,6 +108,9 @@ def _draw_model(rng, plan, ranks):
     plan.tied = rng.random() < (0.25 if plan.fp8_weights else 0.05)
     if plan.tied:
         plan.layers[:2] = ["Linear", "Linear"]
+        # For the backward pass, FSDP2 gathers only the transpose of an FP8 weight. Stock fails at
+        # that in the root unit, which has to hold tied layers.
+        plan.reshard_after_forward &= not plan.fp8_weights
     # `reset_parameters` unties weights, and that of te.ops cannot initialise a shard.
     can_be_meta = plan.sharding is not None and not plan.tied and "ops" not in plan.layers
     plan.on_meta_device = can_be_meta and rng.random() < 0.6
@@ -134,6 +137,13 @@ def _stock_can(plan, event):
     if event.startswith("recompute"):
         # For the backward pass, only the transpose of an FP8 weight is gathered.
         return not (plan.fp8_weights and plan.sharding and plan.reshard_after_forward)
+    if event in ("switch recipe", "copy to teacher"):
+        # Without state, a checkpoint cannot say that a layer is a copy that has yet to train.
+        if any(
+            name in ("switch recipe", "copy to teacher") and name != event
+            for name, _ in plan.events
+        ):
+            return False
     if "copy" in event:
         # FSDP2 refuses `copy.deepcopy`.
         return plan.sharding is None

@@ -39,7 +39,7 @@ def test_save_and_resume(tmp_path):
 
 
 def test_the_filter_stops_an_inexact_resume():
-    model = build("Linear")
+    model = train(build("Linear"))
     model.load_state_dict(torch.nn.Sequential(torch.nn.Linear(16, 16)).state_dict())
     with warnings.catch_warnings(), pytest.raises(te.InexactResumeWarning):
         run_snippet("docs/resuming.md", "simplefilter", warnings=warnings)

@@ -7,9 +7,10 @@ from .distributed.load_planner import TELoadPlanner
 from .distributed.save_planner import TESavePlanner
 from .format.forms import extra_state_format
 from .format.state import ExtraStateError
-from .integrations.callbacks import trainer_callback
 from .integrations.pytorch import use_dcp_planners
-from .integrations.trainers import load_fp8_state, save_fp8_state
+from .integrations.state_apart import load_fp8_state, save_fp8_state
+from .integrations.transformers import trainer_callback
+from .layers.initializing import initialize_fp8_state
 from .warnings import InexactResumeWarning
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "TELoadPlanner",
     "TESavePlanner",
     "extra_state_format",
+    "initialize_fp8_state",
     "load_fp8_state",
     "save_fp8_state",
     "trainer_callback",

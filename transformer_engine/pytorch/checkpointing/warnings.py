@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Hashable
 
-from .job import moment, shared
+from .job import current_job, moment
 
 
 class InexactResumeWarning(UserWarning):
@@ -25,9 +25,10 @@ NO_STATE = (
 )
 OPTIMIZER_ALONE = (
     "The optimizer continues an earlier run, but the FP8 state of {} was not loaded with it, so the"
-    " resume is not exact. Give Transformers' Trainer callbacks=[te.trainer_callback()] when it"
-    " saves and when it resumes. Elsewhere, call te.save_fp8_state(model, folder) after the save"
-    " and te.load_fp8_state(model, folder) after the load."
+    " resume is not exact. Keep the _extra_state keys when saving and loading. If a framework drops"
+    " them, give Transformers' Trainer callbacks=[te.trainer_callback()] when it saves and when it"
+    " resumes. Elsewhere, call te.save_fp8_state(model, folder) after the save and"
+    " te.load_fp8_state(model, folder) after the load."
 )
 OTHER_RECIPE = (
     "The FP8 recipe is not the one that the checkpoint was saved with: {}. The live recipe wins,"
@@ -37,6 +38,20 @@ LOST_RANKS = (
     "The FP8 state of {} may have differed between the ranks that saved it, and this checkpoint"
     " does not hold this rank's, so the resume may not be exact. Save a sharded state dict with DCP"
     " on every rank, or reduce amaxes over all ranks."
+)
+ONLY_RANK_0 = (
+    "Other ranks have loaded rank 0's FP8 state of {}, from which their own may have differed, so"
+    " the resume may not be exact. Save a sharded state dict with DCP on every rank, or reduce"
+    " amaxes over all ranks."
+)
+OTHER_STEPS = (
+    "The files {} and {} were written at different steps, so the resume is not exact. A save may"
+    " have been interrupted. Resume from an earlier checkpoint."
+)
+UNREDUCED = (
+    "A loaded {} has amaxes that the ranks had yet to reduce, and has missed the update that would"
+    " have done so. Each rank goes on with its own, so the resume is not exact. Save outside"
+    " te.autocast, and right after a training step."
 )
 SAFETENSORS = (
     "Values such as {!r} may differ between ranks, and safetensors keep one rank's, so this"
@@ -58,8 +73,8 @@ OLD_PLAN = (
     " after the first FP8 step."
 )
 OTHER_MODULES = (
-    "The ranks of an amax group have loaded FP8 state for different modules, so the resume may not"
-    " be exact. {}"
+    "The ranks of an amax group have loaded FP8 state for different modules, or different state for"
+    " one, so the resume may not be exact. {}"
 )
 OLD_STATE_DICT = (
     "This state dict was taken before the last training step. Its weights have followed the model,"
@@ -81,10 +96,6 @@ ROUNDED_WEIGHTS = (
 )
 
 
-class _Given(set[tuple[str, Hashable]]):
-    """The warnings so far, each with what stands for its load or save."""
-
-
 def warn_once(
     text: str,
     *fields: object,
@@ -93,10 +104,20 @@ def warn_once(
 ) -> None:
     """Warn for the first module of a load or a save, and not for the thousand after it.
 
-    `at` stands for that load or save. By default it is the present moment, as a framework may load
-    one model in many calls.
+    Args:
+        text: One of the texts in this module. docs/messages.md has a row for each.
+        fields: The values for its braces.
+        at: What stands for that load or save. By default it is the present moment, as a framework
+            may load one model in many calls.
+        category: A plain `UserWarning` is for what may not be a resume at all.
     """
-    given, key = shared(_Given), (text, at or moment())
+    given = current_job().warnings_given
+    key = (text, at or moment())
     if key not in given:
         warnings.warn(text.format(*fields), category, stacklevel=2)
         given.add(key)
+
+
+def has_warned(text: str, at: Hashable) -> bool:
+    """Whether `warn_once` has given a warning for the load or the save that `at` stands for."""
+    return (text, at) in current_job().warnings_given

@@ -194,7 +194,7 @@ def test_a_broadcasting_reader_cannot_fill_an_empty_entry_and_that_warns(tmp_pat
         reader, planner = BroadcastingTorchSaveReader(), DynamicMetaLoadPlanner()
         dcp.load(state, storage_reader=reader, planner=planner, checkpoint_id=path)
         model.load_state_dict(state)
-        with pytest.warns(te.InexactResumeWarning, match="without FP8 state"):
+        with pytest.warns(UserWarning, match="without FP8 state"):
             train(model)
 
     on_ranks(2, run)

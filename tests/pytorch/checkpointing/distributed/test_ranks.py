@@ -333,8 +333,13 @@ def test_a_save_inside_the_autocast_of_a_whole_step(ranks, rolls_back, tmp_path)
                 new_process()
                 model = model_of_every_rank()
             dcp.load(model.state_dict(), checkpoint_id=tmp_path)
-            assert_same(steps(model, range(2, 4)), expected)
-        assert warned == []
+            actual = steps(model, range(2, 4))
+        if rolls_back and ranks > 1:
+            # No rank can know that the others have rolled back too, so none starts a reduction.
+            assert len(warned) == 1 and "had yet to reduce" in warned[0]
+        else:
+            assert_same(actual, expected)
+            assert warned == []
 
     on_ranks(ranks, run)
 

@@ -115,6 +115,8 @@ def test_the_tensor_form_is_as_long_with_every_optional_key(experts):
         update_is_due=False,
         trains=False,
         discarded=False,
+        is_copy=False,
+        tied_weights=(0, 1),
         weight_scale_inv=(1.2345678901234567e-05,) * experts,
     )
     assert len(to_tensor(longest)) == len(to_tensor(state))

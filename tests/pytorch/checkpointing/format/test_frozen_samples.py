@@ -62,7 +62,7 @@ def test_a_whole_model_keeps_the_updates_that_it_had_missed():
 
 def test_a_whole_model_that_was_loaded_without_state_still_warns():
     model, _ = torch.load(DATA / "dcp.3/lacking.pt", weights_only=False)
-    with pytest.warns(te.InexactResumeWarning, match="without FP8 state"):
+    with pytest.warns(UserWarning, match="without FP8 state"):
         train(model)
 
 

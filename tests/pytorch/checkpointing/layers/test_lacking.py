@@ -83,7 +83,7 @@ def test_warn_for_one_key_among_many(kind):
     saved, model = train(build("Linear", kind)).state_dict(), build("Linear", kind)
     del saved["1._extra_state"]
     model.load_state_dict(saved, strict=False)
-    with pytest.warns(te.InexactResumeWarning, match="'1' were loaded without"):
+    with pytest.warns(UserWarning, match="'1' were loaded without"):
         train(model)
 
 
@@ -91,12 +91,12 @@ def test_warn_if_only_attention_needs_state():
     recipe, kinds = Float8CurrentScaling(fp8_dpa=True), ("DotProductAttention", "Linear")
     model = build(*kinds)
     model.load_state_dict(stripped(model.state_dict()), strict=False)
-    with pytest.warns(te.InexactResumeWarning, match="DotProductAttention '0'"):
+    with pytest.warns(UserWarning, match="DotProductAttention '0'"):
         train(model, recipe)
 
 
-def test_can_be_made_fatal_and_stay_so():
-    model = build()
+def test_a_rollback_can_be_made_fatal_and_stays_so():
+    model = train(build())
     without_keys(model, model.state_dict(), None)
     with warnings.catch_warnings():
         warnings.simplefilter("error", te.InexactResumeWarning)
@@ -118,6 +118,7 @@ def test_are_fine_if_the_state_is_loaded_apart(state_first):
 
 def test_warn_for_other_weights_on_top_of_a_whole_checkpoint():
     saved, model = train(build()).state_dict(), build()
+    new_process()
     model.load_state_dict(saved)
     without_keys(model, build().state_dict(), None)
     with pytest.warns(te.InexactResumeWarning, match="without FP8 state"):

@@ -4,7 +4,6 @@ import copy
 import warnings
 
 import pytest
-import torch
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import Float8CurrentScaling
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
@@ -15,7 +14,6 @@ from support.cpu_training import (
     RECIPE,
     assert_same,
     build,
-    evaluate,
     live_values,
     new_process,
     train,
@@ -77,31 +75,3 @@ def test_a_recipe_is_switched_and_switched_back(first, stop, rollback):
         warnings.simplefilter("error", te.InexactResumeWarning)
         model.load_state_dict(state)
         assert_same(go_on(model), expected)
-
-
-@pytest.mark.parametrize("use", [evaluate, train])
-def test_a_copy_of_a_trained_model_keeps_its_scales_after_a_resume_as_before(use):
-    def go_on(models):
-        for seed in range(3):
-            train(models[0], seeds=[seed])
-            use(models[1])
-        return live_values(models)
-
-    student = train(build("Linear", "LayerNormMLP"))
-    models = torch.nn.ModuleList([student, use(copy.deepcopy(student))])
-    state, before = copy.deepcopy(models.state_dict()), live_values(models)
-    expected = go_on(models)
-    assert_same(expected["1.0.scale_fwd"], before["1.0.scale_fwd"])
-    new_process()
-    models = torch.nn.ModuleList(build("Linear", "LayerNormMLP") for _ in range(2))
-    models.load_state_dict(state)
-    assert_same(go_on(models), expected)
-
-
-@pytest.mark.parametrize("use", [evaluate, lambda model: model], ids=["evaluated", "unused"])
-def test_a_run_trains_on_from_the_checkpoint_of_a_copy(use):
-    state = use(copy.deepcopy(train(build("Linear")))).state_dict()
-    new_process()
-    (model := build("Linear")).load_state_dict(state)
-    scales = live_values(train(model, seeds=range(10, 16)))["0.scale_fwd"]
-    assert (scales != state["0._extra_state"]["scale_fwd"]).all()

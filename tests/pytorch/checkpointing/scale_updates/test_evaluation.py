@@ -1,4 +1,4 @@
-"""On several ranks, an evaluation of a module that trains leaves no trace, and no other pass."""
+"""An evaluation of a module that trains leaves no trace, and every other pass does."""
 
 import copy
 
@@ -85,7 +85,7 @@ def test_other_passes_leave_their_amaxes_as_on_stock():
         assert leaves_a_trace(evaluate(build(), seed=1), evaluate)
 
     on_ranks(2, run)
-    assert leaves_a_trace(train(build()), evaluate)
+    run(0)
 
 
 @pytest.mark.parametrize("source", ["the student", "its checkpoint"])

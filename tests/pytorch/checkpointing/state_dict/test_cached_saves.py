@@ -197,7 +197,7 @@ class TestACopyOfAModelThatWasLoadedInPlace:
         dcp.save(train(picklable()).state_dict(), checkpoint_id=tmp_path)
         new_process()
         dcp.load(stripped((model := picklable()).state_dict()), checkpoint_id=tmp_path)
-        with pytest.warns(te.InexactResumeWarning, match="without FP8 state"):
+        with pytest.warns(UserWarning, match="without FP8 state"):
             train(duplicate(model))
 
 

@@ -66,7 +66,7 @@ def test_set_model_state_dict_takes_absent_keys(is_wrapped, broadcasts):
         wrapped = DistributedDataParallel(model) if is_wrapped else model
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcasts)
         set_model_state_dict(wrapped, {} if broadcasts and rank else weights, options=options)
-        with pytest.warns(te.InexactResumeWarning, match="without FP8 state"):
+        with pytest.warns(UserWarning, match="without FP8 state"):
             train(model)
         return model[0].weight.detach()
 

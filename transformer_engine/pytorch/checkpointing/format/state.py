@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ....common.recipe import DelayedScaling, Format, Recipe
+from ..migrations import RETIRED_KEYS, upgrade_state
 
 FORMAT_VERSION = 2
 # The dict form has this key in a file, and not where `get_extra_state` has returned it.
@@ -46,9 +47,10 @@ _OPTIONAL_FIELDS = {
     "same_on": (tuple, list, _NONE),
     "update_is_due": (bool, _NONE),
     "trains": (bool, _NONE),
-    "frozen": (str, _NONE),
+    "is_copy": (bool, _NONE),
     "discarded": (bool, _NONE),
     "weight_scale_inv": (tuple, list, _NONE),
+    "tied_weights": (tuple, list, _NONE),
 }
 # This package always writes these keys. A writer that does not track them leaves them out.
 _DEFAULTS = {"module": None, "missed_updates": (0, 0), "per_rank": False}
@@ -65,6 +67,7 @@ _RECIPE_FIELDS = {
 }
 _ALL_TENSOR_KEYS = (*TENSOR_KEYS["fwd"], *TENSOR_KEYS["bwd"])
 ALL_KEYS = {"version", CHECKSUM_KEY, *_REQUIRED_FIELDS, *_OPTIONAL_FIELDS, *_ALL_TENSOR_KEYS}
+ALL_KEYS |= RETIRED_KEYS
 
 
 class ExtraStateError(RuntimeError):
@@ -105,16 +108,19 @@ class FP8State:
     update_is_due: bool | None = None
     # Whether the module had run in FP8 with gradients.
     trains: bool | None = None
-    # "always" or "until_trained" for a copy of a model, whose scales no update reaches.
-    frozen: str | None = None
+    # Whether the module was a copy that had not trained, and so took no part in updates yet.
+    is_copy: bool | None = None
     # Whether an operation had last run outside FP8, so that its next FP8 pass starts anew.
     discarded: bool | None = None
     # What FP8 weights were cast with, if their scales have moved on since.
     weight_scale_inv: tuple[float, ...] | None = None
+    # The positions of those of its FP8 weights that took their scale from another module.
+    tied_weights: tuple[int, ...] | None = None
 
     @classmethod
     def from_dict(cls, saved: Values) -> FP8State:
         """Build a state from a dict that `to_dict` has made. Use `validate` for any other dict."""
+        saved = upgrade_state(saved)
         fields = {name: saved.get(name) for name in (*_REQUIRED_FIELDS, *_OPTIONAL_FIELDS)}
         return cls(**fields, tensors=tensors_in(saved))  # type: ignore[arg-type]
 
@@ -304,8 +310,8 @@ def validate(saved: Values) -> FP8State:
         state.same_on = _checked_range(state.same_on)
     if state.weight_scale_inv is not None:
         state.weight_scale_inv = _checked_weight_scales(state.weight_scale_inv)
-    if state.frozen not in (None, "always", "until_trained"):
-        raise damaged(f"frozen is {reprlib.repr(state.frozen)}")
+    if state.tied_weights is not None:
+        state.tied_weights = _checked_positions(state.tied_weights)
     return state
 
 
@@ -345,6 +351,12 @@ def _checked_weight_scales(scales: Sequence[Any]) -> tuple[float, ...]:
     if not all(isinstance(scale, float) and scale > 0 for scale in scales):
         raise damaged("weight_scale_inv holds a value that is not positive")
     return tuple(scales)
+
+
+def _checked_positions(positions: Sequence[Any]) -> tuple[int, ...]:
+    if not all(isinstance(position, int) and position >= 0 for position in positions):
+        raise damaged("tied_weights is not a list of positions")
+    return tuple(positions)
 
 
 def checked_tensors(saved: Mapping[str, Any]) -> Tensors:

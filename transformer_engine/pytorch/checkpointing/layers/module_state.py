@@ -1,33 +1,39 @@
 """The FP8 state of a `TransformerEngineBaseModule`."""
 
-from collections.abc import Callable, Container, Iterable
+from __future__ import annotations
+
+from collections.abc import Container
 
 import torch
 
-from ...distributed import is_fp8_activation_recompute_enabled
-from ...jit import no_torch_dynamo
-from ...quantization import CustomRecipeState, RecipeState
-from ...quantization import FP8GlobalStateManager as manager
+from ...quantization import CustomRecipeState, FP8GlobalStateManager, RecipeState
 from ...tensor.float8_tensor import Float8Quantizer
-from ..scale_updates.buffers import Meta
-from .layer_state import ATTENTION, Layer, LayerState, layers, outside_inference_mode
+from ..scale_updates.buffers import SLOTS_PER_GEMM, Meta
+from . import passes
+from .layer_state import LayerState
+from .view import ATTENTION, outside_inference_mode
+
+# The position of the weight among the forward slots of one product.
+_WEIGHT_SLOT = 1
 
 
 class ModuleState(LayerState):
-    """One ``fp8_meta`` holds both directions."""
+    """One ``fp8_meta`` holds both directions. `LayerView` describes the methods."""
 
     def metas(self) -> list[Meta]:
         return [self.module.fp8_meta] if "scaling_fwd" in self.module.fp8_meta else []
 
     def delayed_slot_counts(self) -> dict[str, int] | None:
         num_gemms = self.module.fp8_meta.get("num_gemms")
-        return None if num_gemms is None else {"fwd": 3 * num_gemms, "bwd": 2 * num_gemms}
+        if num_gemms is None:
+            return None
+        return {"fwd": SLOTS_PER_GEMM["fwd"] * num_gemms, "bwd": SLOTS_PER_GEMM["bwd"] * num_gemms}
 
     def has_fp8_weights(self) -> bool:
         return self.module.primary_weights_in_fp8
 
     def has_run(self) -> bool:
-        # A new module's first FP8 pass makes no call of ours, which torch.compile could not trace.
+        # The lifecycle does not hear of a first pass that torch.compile has traced.
         return "fp8_max_fwd" in self.module.fp8_meta and not self.is_provisional()
 
     def is_provisional(self) -> bool:
@@ -37,62 +43,36 @@ class ModuleState(LayerState):
         meta = self.module.fp8_meta
         for key in ("scaling_fwd", "scaling_bwd", "recipe"):
             meta.pop(key, None)
-        for direction, built in recipe_states.items():
-            meta[f"scaling_{direction}"], meta["recipe"] = built, built.recipe
+        for direction, recipe_state in recipe_states.items():
+            meta[f"scaling_{direction}"] = recipe_state
+            meta["recipe"] = recipe_state.recipe
         self.module.fast_setattr("fp8_meta_tensors_initialized", False)
 
     def set_up(self, num_gemms: int | None = None) -> None:
-        devices = {buffer.device for buffer in self.buffers().values()}
-        is_delayed = manager.get_fp8_recipe().delayed() and self.kind != ATTENTION
         # Later passes and loads write to what is built here.
         with outside_inference_mode():
-            self.begin_setup(is_delayed and devices == {torch.empty(0, device="cuda").device})
+            passes.begin_setup(self, keeps_buffers=self._can_inherit_buffers())
             self.module.fast_setattr("fp8_initialized", False)
-            self.status.awaits_setup = False
-            try:
+            with self.records.lifecycle.setting_up():
                 self.module.init_fp8_metadata(num_gemms or self.module.fp8_meta["num_gemms"])
-            finally:
-                self.status.awaits_setup = True
-            self.finish_setup()
+            passes.finish_setup(self)
+
+    def _can_inherit_buffers(self) -> bool:
+        """Upstream's new recipe states take over old buffers of their shape, on any device."""
+        if self.kind == ATTENTION or not FP8GlobalStateManager.get_fp8_recipe().delayed():
+            return False
+        devices = {buffer.device for buffer in self.buffers().values()}
+        return devices == {torch.empty(0, device="cuda").device}
 
     def gathered_weight_slots(self) -> Container[int]:
         # Under FSDP2, the backward pass casts the gathered weight again, which leaves its amax.
         module = self.module
         if module.primary_weights_in_fp8 or module.tp_size > 1:
             return ()
+        per_gemm = SLOTS_PER_GEMM["fwd"]
         if not isinstance(module.fp8_meta.get("scaling_fwd"), CustomRecipeState):
-            return range(1, 3 * module.fp8_meta.get("num_gemms", 0), 3)
+            return range(_WEIGHT_SLOT, per_gemm * module.fp8_meta.get("num_gemms", 0), per_gemm)
+        # Under a CustomRecipe, only the delayed quantizers have slots.
         quantizers = module.quantizers["scaling_fwd"]
         delayed = [n for n, q in enumerate(quantizers) if isinstance(q, Float8Quantizer)]
-        return [slot for slot, n in enumerate(delayed) if n % 3 == 1]
-
-
-@no_torch_dynamo()
-def set_up(module: Layer, num_gemms: int) -> None:
-    """Called by an FP8 pass while the module awaits its set-up."""
-    ModuleState(module).set_up(num_gemms)
-
-
-@no_torch_dynamo()
-def begin_delayed_pass(module: Layer) -> None:
-    """Called by a pass under delayed scaling, unless it is one more training pass."""
-    trains = torch.is_grad_enabled() or is_fp8_activation_recompute_enabled()
-    ModuleState(module).begin_delayed_pass(trains)
-
-
-def set_aside_waiting_states(callables: Iterable[object]) -> Callable[[], None]:
-    """Keep loaded states out of the warm-up of CUDA graph capture. The result puts them back."""
-    waiting = []
-    for model in callables:
-        modules: Iterable[Layer] = model.modules() if isinstance(model, torch.nn.Module) else ()
-        for layer in modules:
-            if layer in layers and (own := layer._fp8_state()).status.awaits_setup:
-                own.begin_setup()
-                if own.status.waiting is not None:
-                    waiting.append((own, own.snapshot()))
-
-    def put_back() -> None:
-        for own, state in waiting:
-            own.apply(state, own.status.is_sync)
-
-    return put_back
+        return [slot for slot, n in enumerate(delayed) if n % per_gemm == _WEIGHT_SLOT]

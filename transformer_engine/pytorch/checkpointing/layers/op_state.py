@@ -1,25 +1,50 @@
-"""The FP8 state of a fusible operation."""
+"""The FP8 state of a fusible operation.
+
+Each direction has its own ``fp8_meta``, and upstream discards both in a pass outside FP8. In two
+cases they are parked instead, and go on being saved and loaded until the next FP8 pass:
+
+- The pass is an evaluation of an operation that trains, which leaves no trace.
+- FP8 weights go on using the discarded scales. Under FSDP2 the next FP8 pass takes those up again,
+  as the shards stay tied to them. Elsewhere it starts anew, as on stock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
 
 import torch
 
 from ....common.recipe import Recipe
 from ...quantization import FP8GlobalStateManager as manager
 from ...quantization import RecipeState
-from ..format.state import MODES, FP8State
+from .. import migrations
+from ..format.state import MODES, FP8State, Values
 from ..scale_updates.buffers import Meta
+from . import passes
 from .fp8_weights import delayed_weights
-from .layer_state import LayerState, outside_inference_mode
+from .layer_state import LayerState
+from .lifecycle import Phase
+from .records import Parked
+from .view import outside_inference_mode
+from .waiting import wait_with
 
 
 class OperationState(LayerState):
-    """Each direction has its own ``fp8_meta``, and a pass outside FP8 discards both.
+    """`LayerView` describes the methods that have no docstring here."""
 
-    FP8 weights go on using the discarded scales, so those are parked, saved and loaded until the
-    next FP8 pass. Under FSDP2 that pass takes them up again, as the shards stay tied to them.
-    """
+    def _recipe_states(self) -> Parked:
+        """The operation's metas and quantizers, whether they are parked or not."""
+        module = self.module
+        # A pass that torch.compile has traced may have built new ones without a call of ours.
+        if self.records.parked is not None and module._fp8_metas is None:
+            return self.records.parked
+        return Parked(module._fp8_metas, module._quantizers, is_discarded=False)
 
     def metas(self) -> list[Meta]:
-        metas = self.status.parked[0] if self.status.parked else self.module._fp8_metas
+        metas = self.module._fp8_metas
+        if metas is None and self.records.parked is not None:
+            metas = self.records.parked.metas
         return [meta for meta in metas.values() if meta] if metas else []
 
     def delayed_slot_counts(self) -> dict[str, int]:
@@ -30,16 +55,20 @@ class OperationState(LayerState):
         return vars(self.module).get("_with_quantized_weight", False)
 
     def has_run(self) -> bool:
-        return self.status.has_run
+        return self.records.lifecycle.phase is Phase.RUNNING
 
     def is_provisional(self) -> bool:
-        return self.module._fp8_metas is not None and self.module._quantizers is None
+        metas, quantizers, _ = self._recipe_states()
+        return metas is not None and quantizers is None
 
     def set_provisional(self, recipe_states: dict[str, RecipeState]) -> None:
         metas: dict[str, Meta | None] = dict.fromkeys(MODES.values())
-        for direction, built in recipe_states.items():
-            meta = {f"scaling_{direction}": built, "recipe": built.recipe, "fp8_group": None}
-            metas[MODES[direction]] = meta
+        for direction, recipe_state in recipe_states.items():
+            metas[MODES[direction]] = {
+                f"scaling_{direction}": recipe_state,
+                "recipe": recipe_state.recipe,
+                "fp8_group": None,
+            }
         # Without quantizers, reset_recipe_state builds everything anew.
         vars(self.module).update(_fp8_metas=metas if recipe_states else None, _quantizers=None)
 
@@ -49,77 +78,127 @@ class OperationState(LayerState):
         with outside_inference_mode():
             self.module.reset_recipe_state(recipe=recipe)
 
-    def apply(self, state: FP8State | None, is_sync: bool) -> None:
-        is_discarded = state is not None and _was_discarded(state)
-        has_weights = is_discarded and bool(delayed_weights(self.module))
-        super().apply(state if has_weights or not is_discarded else None, is_sync)
-        # The fuser resets the recipe state when the recipe changes, but not after a load.
-        self.status.awaits_setup |= has_weights or self.status.is_discarded
-        self.status.is_discarded = has_weights
-        self._unpark()
+    # Loads and copies
 
-    def register_early(self, recipe: Recipe, group: torch.distributed.ProcessGroup | None) -> None:
-        is_discarded, self.status.is_discarded = self.status.is_discarded, False
-        super().register_early(recipe, group)
-        self.status.is_discarded, self.status.awaits_setup = is_discarded, True
+    def has_use_for(self, state: FP8State) -> bool:
+        return not _was_discarded(state) or bool(delayed_weights(self.module))
+
+    @contextlib.contextmanager
+    def receiving(self, state: FP8State | None) -> Iterator[None]:
+        was_parked = self._unpark() is not None
+        is_discarded = state is not None and _was_discarded(state)
+        try:
+            yield
+        finally:
+            # The fuser may still take the operation to be outside FP8, where it has no quantizers.
+            if was_parked or is_discarded:
+                self._park(is_discarded)
+
+    @contextlib.contextmanager
+    def setting_up_early(self) -> Iterator[None]:
+        parked = self._unpark()
+        try:
+            yield
+        finally:
+            # The next pass may be outside FP8 without the fuser's resetting the operation for it.
+            self._park(is_discarded=parked is not None and parked.is_discarded)
+
+    def restore_parked(self, plain: Values) -> None:
+        if plain.get("parked"):
+            self.records.parked = Parked(*plain["parked"])
+        elif plain.get("is_discarded"):
+            self._park(is_discarded=True)
+
+    # Passes
 
     def begin_pass(self, requires_grad: bool) -> None:
-        """Called by the fuser, unless this is one more training pass."""
-        status, enabled = self.status, manager.is_fp8_enabled()
+        """Called by the fuser before a pass that is not routine, in FP8 or not."""
+        in_fp8 = manager.is_fp8_enabled()
         # An operation may have no state to set up, and causes updates even outside FP8.
-        if requires_grad or enabled:
-            self.start_clock()
-        if status.awaits_setup:
+        causes_updates = requires_grad or in_fp8
+        if causes_updates:
+            self.records.registration.start_clock()
+        # The fuser resets the recipe states when the recipe changes, but not after a load.
+        if self._needs_reset(in_fp8):
             self.set_up()
-        if enabled and self.buffers() and not manager.fp8_graph_capturing():
-            self.begin_delayed_pass(torch.is_grad_enabled())
-        elif requires_grad or enabled:
-            status.awaits_delayed_pass = False
+        if in_fp8 and self.buffers():
+            if not manager.fp8_graph_capturing():
+                passes.begin_delayed_pass(self, torch.is_grad_enabled())
+        elif causes_updates and self.records.parked is None:
+            self.records.lifecycle.note_pass(is_routine=True)
+
+    def _needs_reset(self, in_fp8: bool) -> bool:
+        parked = self.records.parked
+        if parked is None:
+            return self.records.lifecycle.awaits_setup
+        return in_fp8 or not (parked.is_discarded or self._is_evaluated())
+
+    def _is_evaluated(self) -> bool:
+        """Whether this pass is an evaluation of an operation that trains."""
+        is_evaluation = not self.module.training and not torch.is_grad_enabled()
+        return is_evaluation and self.records.training.may_train()
 
     def begin_reset(self, recipe: Recipe | None) -> None:
-        """Called before the operation builds, keeps or discards its recipe states."""
-        status, module = self.status, self.module
+        """Called before the operation builds or keeps its recipe states, or discards them."""
         if recipe is None:
-            if module._quantizers is not None and delayed_weights(module):
-                status.parked, status.is_discarded = (module._fp8_metas, module._quantizers), True
-            elif not status.parked:
-                self._forget()
+            self._leave_fp8()
             return
-        if torch.is_inference_mode_enabled() and status.awaits_setup:
+        has_values = self.records.lifecycle.awaits_setup or self.records.parked is not None
+        if torch.is_inference_mode_enabled() and has_values:
             self.set_up()
+        parked = self._unpark()
         # In a pass, the weights do not show that they are sharded.
-        if status.is_discarded and not getattr(module, "_is_fsdp_managed_module", False):
+        is_sharded = getattr(self.module, "_is_fsdp_managed_module", False)
+        if parked is not None and parked.is_discarded and not is_sharded:
             self._forget()
-        status.is_discarded = False
-        self._unpark()
-        self.begin_setup()
+        passes.begin_setup(self)
 
     def finish_reset(self) -> None:
         """Called when the operation has its recipe states, before it registers them."""
+        lifecycle = self.records.lifecycle
         if manager.is_fp8_enabled():
-            self.finish_setup()
-            self.status.has_run = True
-            self.note_fp8_pass()
-        elif self.status.waiting is not None:
-            self.wait_with(self.status.waiting)
+            passes.finish_setup(self)
+            passes.note_fp8_pass(self)
+        elif lifecycle.waiting is not None:
+            # This was no pass: CUDA graphs reset an operation outside any autocast.
+            wait_with(self, lifecycle.waiting, is_initial=lifecycle.phase is Phase.INITIALIZED)
 
-    def _unpark(self) -> None:
-        if self.status.parked:
-            vars(self.module).update(zip(("_fp8_metas", "_quantizers"), self.status.parked))
-            self.status.parked = None
+    def _leave_fp8(self) -> None:
+        parked = self._unpark()
+        was_discarded = parked is not None and parked.is_discarded
+        has_state = self.is_waiting() or bool(self.buffers())
+        if has_state and self._is_evaluated() and not was_discarded:
+            self._park(is_discarded=False)
+        elif self.module._quantizers is not None and delayed_weights(self.module):
+            self._park(is_discarded=True)
+        else:
+            self._forget()
+
+    def _park(self, is_discarded: bool) -> None:
+        module = self.module
+        self.records.parked = Parked(module._fp8_metas, module._quantizers, is_discarded)
+        vars(module).update(_fp8_metas=None, _quantizers=None)
+        self.records.lifecycle.expect_pass()
+
+    def _unpark(self) -> Parked | None:
+        """Give the operation its recipe states back, and return how they were parked, if at all."""
+        parked = self.records.parked
+        if parked is not None:
+            metas, quantizers, _ = self._recipe_states()
+            vars(self.module).update(_fp8_metas=metas, _quantizers=quantizers)
+            self.records.parked = None
+        return parked
 
     def _forget(self) -> None:
-        status = self.status
-        status.waiting = status.backlog = status.parked = status.frozen = None
-        status.load_without_state = status.amaxes_before_evaluation = None
-        status.awaits_setup = status.has_run = status.is_copy = False
-        # Its empty state will not say whether it trains.
-        status.trains = status.may_train = False
+        records = self.records
+        records.lifecycle.start_anew()
+        records.registration.forget()
+        records.training.forget()
+        records.last_load.note_first_use(has_missed_state=False)
         self.set_provisional({})
 
 
 def _was_discarded(state: FP8State) -> bool:
-    if state.trains is not None or "scale_fwd" not in state.tensors:
-        return bool(state.discarded)
-    # Up to dcp.3, no other state had a weight's scale that had moved, and took no part in updates.
-    return state.missed_updates is None and bool((state.tensors["scale_fwd"][1::2] != 1).any())
+    if state.trains is None and "scale_fwd" in state.tensors:
+        return migrations.looks_discarded(state.tensors["scale_fwd"], state.missed_updates)
+    return bool(state.discarded)

@@ -1,86 +1,146 @@
-"""On several ranks, an FP8 evaluation of a module that trains leaves no trace in its state.
+"""An evaluation of a layer that trains leaves no trace in its FP8 state, on any number of ranks.
 
-Its amaxes would wait for the next update, and be different on each rank, which a save on rank 0
-cannot hold. So row 0 of the history is put back when the outermost autocast ends. An evaluation is
-a pass in ``eval()`` mode without gradients.
+An evaluation is a pass in ``eval()`` mode, in an autocast that was entered without gradients. On
+stock its amaxes wait for the next update. They differ between the ranks, which a save on rank 0
+cannot hold, and a resumed job lacks them if the evaluation came after the save. So row 0 of the
+history is put back when the outermost autocast ends.
 
-Our callbacks ask for the same on one rank, as a trainer that resumes skips an evaluation that came
-just after its save.
+A layer that has never trained may be a teacher, whose scales can come from nothing but its
+evaluations. It keeps their amaxes, as on stock.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 import weakref
-from typing import TYPE_CHECKING
 
 import torch
 
-from ...quantization import FP8GlobalStateManager as manager
-from ..format.state import ranks_in_job
-from ..job import counts, shared
-
-if TYPE_CHECKING:
-    from ..layers.layer_state import Layer, LayerState
+from ..job import current_job
 
 
+class Role(enum.Enum):
+    """What is known about whether a layer trains."""
+
+    UNTRAINED = enum.auto()
+    # It was loaded with the state of a layer that had trained, and has not trained here yet.
+    MAY_TRAIN = enum.auto()
+    # It might have trained, but stayed in eval() mode after an evaluation, which it then kept.
+    TAKEN_FOR_TEACHER = enum.auto()
+    # It has run under delayed scaling with gradients.
+    TRAINS = enum.auto()
+    # A CUDA graph has captured its training pass. No load changes that, as no replay is reported.
+    GRAPHED = enum.auto()
+
+
+_MAY_TRAIN = (Role.TRAINS, Role.GRAPHED, Role.MAY_TRAIN)
+
+
+@dataclasses.dataclass
 class _Evaluation:
-    # Whether the outermost autocast was entered without gradients.
-    is_open = False
-    applies_on_one_rank = False
-
-    def __init__(self) -> None:
-        # Those whose status holds their amaxes from before an evaluation.
-        self.modules: weakref.WeakSet[Layer] = weakref.WeakSet()
+    module: weakref.ref[torch.nn.Module]
+    history: torch.Tensor
+    amaxes_before: torch.Tensor
 
 
-def apply_on_one_rank(applies: bool) -> None:
-    """Called when a trainer starts or stops training."""
-    shared(_Evaluation).applies_on_one_rank = applies
+@dataclasses.dataclass(eq=False)
+class Training:
+    """Whether a layer trains, and the evaluation whose trace is still in its buffers."""
+
+    role: Role = Role.UNTRAINED
+    _evaluation: _Evaluation | None = None
+
+    def trains(self) -> bool:
+        """Whether the layer has trained in this job."""
+        return self.role in (Role.TRAINS, Role.GRAPHED)
+
+    def is_graphed(self) -> bool:
+        """Whether a CUDA graph has captured the layer's training pass."""
+        return self.role is Role.GRAPHED
+
+    def may_train(self) -> bool:
+        """Whether the layer has trained, in this job or in the one that saved it."""
+        return self.role in _MAY_TRAIN
+
+    def amaxes_before_evaluation(self) -> torch.Tensor | None:
+        """Return what a save holds in row 0 of the forward history, if that is not the buffer's."""
+        return None if self._evaluation is None else self._evaluation.amaxes_before
+
+    def note_new_values(self) -> None:
+        """Called when a load has overwritten the buffers."""
+        self._evaluation = None
+        if self.role is Role.TAKEN_FOR_TEACHER:
+            self.role = Role.UNTRAINED
+
+    def note_checkpoint(self, had_trained: bool, is_known_teacher: bool) -> None:
+        """Called for a state from a checkpoint, with whether the layer that saved it had trained.
+
+        A layer that is known to be a teacher stays one, though it is given its student's state.
+        """
+        if self.role is Role.GRAPHED:
+            return
+        if not had_trained:
+            self.role = Role.UNTRAINED
+        elif self.role is Role.UNTRAINED and not is_known_teacher:
+            self.role = Role.MAY_TRAIN
+
+    def note_copied(self, trains: bool, may_train: bool) -> None:
+        """Called on the new record of a copy, with what was known of its original."""
+        if trains:
+            self.role = Role.TRAINS
+        elif may_train:
+            self.role = Role.MAY_TRAIN
+
+    def forget(self) -> None:
+        """Called when an operation discards its state, as an empty one does not say who trains."""
+        self._evaluation = None
+        self.note_checkpoint(had_trained=False, is_known_teacher=False)
+
+    def note_training_pass(self) -> None:
+        """Called before a pass with gradients under delayed scaling."""
+        if not self.trains():
+            self.role = Role.TRAINS
+            self._undo()
+
+    def note_graph(self) -> None:
+        """Called before a CUDA graph captures the layer's training pass."""
+        self.role = Role.GRAPHED
+        self._undo()
+
+    def note_evaluation(self, module: torch.nn.Module, history: torch.Tensor | None) -> None:
+        """Called before a pass in eval() mode without gradients, with the forward history."""
+        job = current_job()
+        if history is None or job.autocast_has_gradients:
+            return
+        self._evaluation = _Evaluation(weakref.ref(module), history, history[0].clone())
+        (job.evaluated if self.trains() else job.evaluated_after_load).add(self)
+
+    def _undo(self) -> None:
+        if self._evaluation is not None:
+            self._evaluation.history[0] = self._evaluation.amaxes_before
+        self._evaluation = None
+
+    def _decide(self) -> None:
+        """A teacher that was loaded with a student's state shows itself by staying in eval()."""
+        if self._evaluation is None:
+            return
+        module = self._evaluation.module()
+        if module is not None and not module.training and self.role is Role.MAY_TRAIN:
+            self.role = Role.TAKEN_FOR_TEACHER
+            self._evaluation = None
+        self._undo()
 
 
-def before_autocast(enabled: bool) -> None:
-    """Called when any autocast is entered."""
-    if manager.quantization_state.autocast_depth == 0:
-        evaluation, with_gradients = shared(_Evaluation), torch.is_grad_enabled()
-        applies = evaluation.applies_on_one_rank or ranks_in_job() > 1
-        evaluation.is_open = applies and not with_gradients
-        counts.trains_in_autocast = enabled and with_gradients
-
-
-def note_pass(own: LayerState) -> None:
-    """Called for a pass in eval() mode without gradients, of a module that trains or may."""
-    evaluation, history = shared(_Evaluation), own.buffers().get("amax_history_fwd")
-    if evaluation.is_open and own.status.amaxes_before_evaluation is None and history is not None:
-        own.status.amaxes_before_evaluation = history[0].clone()
-        evaluation.modules.add(own.module)
-
-
-def undo(own: LayerState) -> None:
-    """Remove the trace of an evaluation, if a module has one."""
-    amaxes, own.status.amaxes_before_evaluation = own.status.amaxes_before_evaluation, None
-    if amaxes is not None and (history := own.buffers().get("amax_history_fwd")) is not None:
-        history[0] = amaxes
-    shared(_Evaluation).modules.discard(own.module)
-
-
-def after_autocast() -> None:
-    """Called when any autocast is about to end."""
-    counts.autocasts += 1
-    modules = shared(_Evaluation).modules
-    if modules and manager.quantization_state.autocast_depth == 1:
-        for own in [module._fp8_state() for module in modules]:
-            if own.status.trains:
-                undo(own)
+def after_outermost_autocast() -> None:
+    """Remove the traces from the layers that have trained in this job."""
+    evaluated = current_job().evaluated
+    while evaluated:
+        evaluated.pop()._undo()
 
 
 def before_update() -> None:
-    """Settle the modules that were loaded with the state of one that trains, and evaluated first.
-
-    Such a module may be a teacher, which keeps its amaxes. A teacher stays in eval() mode.
-    """
-    modules = shared(_Evaluation).modules
-    for own in [module._fp8_state() for module in modules] if modules else ():
-        if not own.module.training:
-            own.status.amaxes_before_evaluation = None
-            own.status.may_train, own.status.kept_evaluation = False, True
-        undo(own)
+    """Settle the layers that were evaluated between their load and their first training pass."""
+    evaluated = current_job().evaluated_after_load
+    while evaluated:
+        evaluated.pop()._decide()

@@ -78,7 +78,7 @@ def _for_stock(key: str, saved: Saved, notes: Notes) -> torch.Tensor:
         # It holds the recipe itself, with any functions.
         return torch.as_tensor(saved.value, dtype=torch.uint8)
     is_delayed = state.recipe["name"] == "DelayedScaling"
-    if not (is_delayed and is_up_to_date) or state.discarded or state.frozen:
+    if not (is_delayed and is_up_to_date) or state.discarded or state.is_copy:
         notes.add(
             "States that stock does not resume exactly, as they are of idle modules or of another"
             " recipe than DelayedScaling: {}.",

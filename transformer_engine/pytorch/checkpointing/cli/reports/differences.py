@@ -16,7 +16,14 @@ from ..content.slots import Slot, slots_of
 from ..content.tensors import LazyTensor, as_bits
 
 # What a state records of its module's training. The rest says who saved it, and is not compared.
-_TRAINING_FIELDS = ("missed_updates", "update_is_due", "frozen", "discarded", "weight_scale_inv")
+_TRAINING_FIELDS = (
+    "missed_updates",
+    "update_is_due",
+    "is_copy",
+    "discarded",
+    "weight_scale_inv",
+    "tied_weights",
+)
 
 
 @dataclasses.dataclass

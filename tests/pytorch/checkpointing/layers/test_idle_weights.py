@@ -1,0 +1,116 @@
+"""FP8 weights may be cast while their layer is idle after a resume, by an optimizer or by hand."""
+
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformer_engine.pytorch as te
+
+from support.cpu_training import assert_same, live_values, new_process, on_ranks
+from support.small_runs import (
+    AFTER,
+    RECIPE,
+    batch,
+    exact_resumes,
+    loaded,
+    precision,
+    saved,
+    stack,
+    train,
+)
+
+pytestmark = exact_resumes
+
+
+by_hand_or_not = pytest.mark.parametrize("has_optimizer", [False, True])
+
+
+def assert_resumes(build, steps, has_optimizer):
+    """Each step is a recipe, and the layers that are idle in it."""
+
+    def go_on(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.03, foreach=False)
+        optimizer = optimizer if has_optimizer else None
+        plan = enumerate([*steps, (RECIPE, ()), (RECIPE, ())], 3)
+        return [train(model, [n], recipe, idle, optimizer) for n, (recipe, idle) in plan]
+
+    model = build(0)
+    train(model, range(2))
+    file = io.BytesIO()
+    torch.save(model.state_dict(), file)
+    expected = go_on(model)
+    file.seek(0)
+    assert_same(go_on(loaded(build(1), torch.load(file, weights_only=False))), expected)
+
+
+def built(*kinds, built_under=RECIPE):
+    def build(seed):
+        new_process()
+        torch.manual_seed(seed)
+        with te.quantized_model_init(recipe=built_under):
+            return stack(*kinds)
+
+    return build
+
+
+@by_hand_or_not
+@pytest.mark.parametrize("kind", ["Linear", "GroupedLinear", "ops", "TransformerLayer"])
+def test_an_idle_layer_then_trains_in_bf16(kind, has_optimizer):
+    assert_resumes(built(kind, "Linear"), [(RECIPE, [0]), (None, ())], has_optimizer)
+
+
+TIES = {
+    "Linear": lambda to, of: setattr(to, "weight", of.weight),
+    "GroupedLinear": lambda to, of: setattr(to, "weight1", of.weight1),
+    "ops": lambda to, of: setattr(to[0], "weight", of[0].weight),
+}
+
+
+@by_hand_or_not
+@pytest.mark.parametrize("built_under", [RECIPE, None], ids=["this recipe", "a longer history"])
+@pytest.mark.parametrize("source", [0, 1])
+@pytest.mark.parametrize("idle", [0, 1])
+@pytest.mark.parametrize("kind", TIES)
+def test_one_of_two_tied_layers_is_idle(kind, idle, source, built_under, has_optimizer):
+    def build(seed):
+        model = built(kind, kind, built_under=built_under)(seed)
+        TIES[kind](model[1 - source], model[source])
+        return model
+
+    assert_resumes(build, [(RECIPE, [idle])], has_optimizer)
+
+
+@pytest.mark.parametrize("kind", ["Linear", "GroupedLinear", "ops"])
+def test_on_ranks_whose_weights_differ(kind):
+    def run(rank):
+        assert_resumes(built(kind, "Linear"), [(RECIPE, [0]), (None, ())], has_optimizer=False)
+
+    on_ranks(2, run)
+
+
+def test_a_layer_that_was_registered_while_idle_moves_to_its_own_amax_group():
+    def run(rank):
+        alone = dist.new_subgroups(1)[0]
+
+        def step(model, number, with_expert):
+            inputs = batch(number) * (1 + rank)
+            with precision(RECIPE):
+                outputs = model[0](inputs)
+            if with_expert:
+                with te.autocast(recipe=RECIPE, amax_reduction_group=alone):
+                    outputs = model[1](outputs)
+            outputs.sum().backward()
+
+        def go_on(model):
+            for number in AFTER:
+                step(model, number, with_expert=number > AFTER[0])
+            return live_values(model)
+
+        model = built("Linear", "Linear")(0)
+        step(model, 0, with_expert=True)
+        state = saved(model)
+        expected = go_on(model)
+        assert_same(go_on(loaded(built("Linear", "Linear")(1), state)), expected)
+
+    on_ranks(2, run)
