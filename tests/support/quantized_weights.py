@@ -35,6 +35,13 @@ QUANTIZERS = {
     ),
 }
 
+ROWS_ONLY = {
+    "mxfp8_rows": lambda: te.MXFP8Quantizer(E4M3, columnwise=False),
+    "block_1d_rows": lambda: te.Float8BlockQuantizer(
+        E4M3, rowwise=True, columnwise=False, block_scaling_dim=1
+    ),
+}
+
 
 def values_of(rows=512, columns=256, seed=0):
     """Later rows are larger, so that each shard would find a scale of its own."""
@@ -64,12 +71,12 @@ def first_ranks(count):
     return DeviceMesh("cuda", list(range(count))), dist.new_group(range(count), backend="gloo")
 
 
-def sharded(kind, values, count, dimension=0, shares_scale=True):
-    """This rank's DTensor of a weight on the first ranks. The kind None is not quantized."""
+def sharded(make_quantizer, values, count, dimension=0, shares_scale=True):
+    """This rank's DTensor of a weight on the first ranks. It is plain if there is no quantizer."""
     mesh, _ = first_ranks(count)
     shard = values.chunk(count, dimension)[dist.get_rank()].clone().contiguous()
-    if kind is not None:
-        quantizer = QUANTIZERS[kind]()
+    if make_quantizer is not None:
+        quantizer = make_quantizer()
         if shares_scale and hasattr(quantizer, "with_amax_reduction"):
             quantizer.with_amax_reduction = True
             quantizer.amax_reduction_group = mesh.get_group()

@@ -9,8 +9,9 @@ import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-if not (torch.cuda.is_available() and te.is_fp8_available()):
-    pytest.skip("training in FP8 needs a GPU that supports it", allow_module_level=True)
+from support import gpu_job
+
+gpu_job.skip_without_gpu(can_be_emulated=False)
 
 RECIPE = DelayedScaling(amax_history_len=4)
 

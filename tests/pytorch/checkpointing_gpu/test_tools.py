@@ -15,9 +15,9 @@ from transformer_engine.common.recipe import DelayedScaling
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 from build_tools import stock
+from support import gpu_job
 
-if not (torch.cuda.is_available() and te.is_fp8_available()):
-    pytest.skip("training in FP8 needs a GPU that supports it", allow_module_level=True)
+gpu_job.skip_without_gpu(can_be_emulated=False)
 
 RECIPE = DelayedScaling(amax_history_len=16)
 

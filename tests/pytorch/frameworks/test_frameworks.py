@@ -13,18 +13,23 @@ import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
-import transformer_engine.pytorch as te
-from framework_cases import CASES, LAST_STEP, ON_THE_CPU, RESUME_STEP, TORCHTITANS, missing_packages
-from framework_jobs import RUNS, Job
 
-from build_tools import stock
+from support import gpu_job
+from support.frameworks.cases import (
+    CASES,
+    LAST_STEP,
+    MODELOPT,
+    ON_THE_CPU,
+    RESUME_STEP,
+    TORCHTITANS,
+    missing_packages,
+)
+from support.frameworks.jobs import RUNS, Job
 
-HERE = Path(__file__).parent
-DEVICE = "cuda" if torch.cuda.is_available() and te.is_fp8_available() else "cpu"
+DEVICE = "cuda" if gpu_job.has_gpu() else "cpu"
 GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if DEVICE == "cuda" else ""
 ENVIRONMENT = {
     **{key: value for key, value in os.environ.items() if not key.startswith("NVTE_")},
@@ -62,8 +67,17 @@ def obstacle(name):
     frameworks = {case.saver.framework, case.loader.framework}
     if missing := sorted({name for each in frameworks for name in missing_packages(each)}):
         return f"needs {', '.join(missing)}: run qa/frameworks/install.sh"
-    if frameworks & {*TORCHTITANS} and not find_spec("torch.nn.attention.varlen"):
-        return f"torchtitan needs a newer PyTorch than {torch.__version__}"
+    return version_obstacle(name, frameworks)
+
+
+def version_obstacle(name, frameworks):
+    too_old = (
+        (frameworks & {*TORCHTITANS} and not find_spec("torch.nn.attention.varlen"))
+        or (name.endswith("torch_checkpointing") and torch.__version__ < (2, 11))
+        or (MODELOPT in frameworks and torch.__version__ < (2, 10))
+    )
+    if too_old:
+        return f"this framework needs a newer PyTorch than {torch.__version__}"
     if "megatron" in frameworks and torch.__version__ >= (2, 16):
         return f"the pinned Megatron-Core is too old for PyTorch {torch.__version__}"
     return ""
@@ -73,12 +87,14 @@ def launch(jobs, on_stock, variables):
     """Run jobs that need the same Transformer Engine, imported under the same variables."""
     folder = jobs[0].folder
     (folder / "jobs.pickle").write_bytes(pickle.dumps(jobs))
-    command = [sys.executable, HERE / "framework_jobs.py", DEVICE, folder / "jobs.pickle"]
     try:
-        path = [stock.lay_out(folder / "stock")] if on_stock else []
-        path.append(os.environ["PYTHONPATH"])
-        variables = {**dict(variables), "PYTHONPATH": os.pathsep.join(map(str, path))}
-        subprocess.run(command, env={**ENVIRONMENT, **variables}, check=False)
+        gpu_job.run_module(
+            "support.frameworks.jobs",
+            DEVICE,
+            folder / "jobs.pickle",
+            environment={**ENVIRONMENT, **dict(variables)},
+            stock_folder=folder / "stock" if on_stock else None,
+        )
     finally:
         # Jobs of another launch may be waiting for these.
         for job in jobs:

@@ -10,13 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 import transformer_engine.pytorch as te
-from framework_jobs import kernels_for
-from framework_model import Model, adam, batch, results_of
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
+
+from support.frameworks.model import Model, adam, batch, results_of
+from support.gpu_job import kernels_for
 
 DEVICE = "cuda" if torch.cuda.is_available() and te.is_fp8_available() else "cpu"
 OPTIMIZERS = {

@@ -51,9 +51,11 @@ def test_any_number_of_ranks_gets_the_saved_bytes(kind, tmp_path):
             weight, warned = through_dcp(
                 tmp_path / str(number),
                 before,
-                lambda before=before: sharded(kind, values, before),
+                lambda before=before: sharded(QUANTIZERS[kind], values, before),
                 after,
-                lambda after=after, dimension=dimension: sharded(kind, others, after, dimension),
+                lambda after=after, dimension=dimension: sharded(
+                    QUANTIZERS[kind], others, after, dimension
+                ),
             )
             if rank < after:
                 assert_is_shard_of(weight, whole, after, dimension)
@@ -72,7 +74,7 @@ def test_bf16_weights_are_cast_as_one_tensor(kind, tmp_path):
                 before,
                 lambda before=before: sharded(None, values, before),
                 2,
-                lambda: sharded(kind, values_of(seed=1), 2),
+                lambda: sharded(QUANTIZERS[kind], values_of(seed=1), 2),
             )
             assert_is_shard_of(weight, QUANTIZERS[kind]()(values), 2)
             assert warned == []
@@ -90,9 +92,9 @@ def test_shards_with_scales_of_their_own_get_one_scale_and_a_warning(kind, tmp_p
             weight, warned = through_dcp(
                 tmp_path / str(after),
                 2,
-                lambda: sharded(kind, values, 2, shares_scale=False),
+                lambda: sharded(QUANTIZERS[kind], values, 2, shares_scale=False),
                 after,
-                lambda after=after: sharded(kind, values_of(seed=1), after),
+                lambda after=after: sharded(QUANTIZERS[kind], values_of(seed=1), after),
             )
             if rank < after:
                 expected = saved if after == 2 else QUANTIZERS[kind]()(saved).float()
@@ -103,6 +105,21 @@ def test_shards_with_scales_of_their_own_get_one_scale_and_a_warning(kind, tmp_p
     assert on_ranks(4, run)[0] == [1, 0, 1]
 
 
+def test_a_rank_that_loads_alone_starts_no_collective(tmp_path):
+    def run(rank):
+        saved = sharded(QUANTIZERS["current"], values_of(), 2)
+        weight = sharded(QUANTIZERS["current"], values_of(seed=1), 2)
+        dcp.save({"weight": saved}, checkpoint_id=tmp_path / "fp8")
+        dcp.save({"weight": values_of()}, checkpoint_id=tmp_path / "bf16")
+        if rank == 0:
+            dcp.load({"weight": weight}, checkpoint_id=tmp_path / "fp8", no_dist=True)
+            assert_same(both_ways(weight), both_ways(saved))
+            with pytest.raises(te.ExtraStateError, match="cast with one scale"):
+                dcp.load({"weight": weight}, checkpoint_id=tmp_path / "bf16", no_dist=True)
+
+    on_ranks(2, run)
+
+
 def test_blocks_that_have_moved_are_cast_again(tmp_path):
     def run(rank):
         values = values_of(400)
@@ -110,9 +127,9 @@ def test_blocks_that_have_moved_are_cast_again(tmp_path):
         weight, _ = through_dcp(
             tmp_path,
             2,
-            lambda: sharded("block", values, 2),
+            lambda: sharded(QUANTIZERS["block"], values, 2),
             1,
-            lambda: sharded("block", -values, 1),
+            lambda: sharded(QUANTIZERS["block"], -values, 1),
         )
         if rank == 0:
             assert_is_shard_of(weight, QUANTIZERS["block"]()(saved), 1)
@@ -150,12 +167,12 @@ def test_every_format_loads_into_plain_weights(kind, tmp_path):
 @every_kind
 def test_a_stager_keeps_the_bytes_of_shards(kind, tmp_path):
     def run(rank):
-        saved = sharded(kind, values_of(), 2)
+        saved = sharded(QUANTIZERS[kind], values_of(), 2)
         expected = both_ways(saved)
         staged = BlockingAsyncStager().stage({"weight": saved})
         saved._local_tensor.quantize_(values_of(256, seed=2))
         dcp.save(staged, checkpoint_id=tmp_path / "staged")
-        weight = sharded(kind, values_of(seed=1), 2)
+        weight = sharded(QUANTIZERS[kind], values_of(seed=1), 2)
         dcp.load({"weight": weight}, checkpoint_id=tmp_path / "staged")
         assert_same(both_ways(weight), expected)
 
@@ -192,10 +209,12 @@ def test_planners_see_and_change_real_values(kind, tmp_path):
     quantizer = QUANTIZERS[kind]()
     saved = quantizer(values_of())
     dcp.save({"weight": saved}, checkpoint_id=tmp_path)
+    present = quantizer(values_of(seed=1)).dequantize()
     looking = Looking()
     for planner, expected in [
         (looking, saved),
         (Halving(), quantizer(saved.dequantize() / 2)),
+        (Adding(), quantizer(present + saved.dequantize())),
     ]:
         weight = quantizer(values_of(seed=1))
         dcp.load({"weight": weight}, checkpoint_id=tmp_path, planner=planner)
@@ -282,7 +301,7 @@ def test_every_way_to_load_bf16_weights_under_fsdp2(kind, tmp_path):
     def run(rank):
         expected = both_ways(QUANTIZERS[kind]()(values))
         wrong = []
-        for load in (in_place, from_rank_0):
+        for load in (in_place, from_shards, from_every_rank, from_rank_0):
             layer = fsdp_layer(kind)
             load(layer)
             if not both_ways(layer.weight).equal(expected.chunk(2, 1)[rank]):

@@ -4,14 +4,13 @@ import random
 
 import pytest
 import torch
-import transformer_engine.pytorch as te
 from transformer_engine.pytorch.checkpointing.distributed import quantized_weights
 from transformer_engine.pytorch.checkpointing.layers import fp8_weights, weight_formats
 from transformer_engine.pytorch.custom_recipes import reference_nvfp4
 from transformer_engine.pytorch.custom_recipes.reference_utils import Fp4Formats
 
 from support.cpu_training import assert_same
-from support.quantized_weights import E4M3, QUANTIZERS, both_ways, values_of
+from support.quantized_weights import QUANTIZERS, ROWS_ONLY, both_ways, values_of
 
 every_kind = pytest.mark.parametrize("kind", QUANTIZERS)
 
@@ -73,14 +72,6 @@ def test_the_defining_tensors_ignore_padding_and_nothing_else(kind):
     assert_same(weight_formats.defining_tensors(first), weight_formats.defining_tensors(second))
     doubled = weight_formats.defining_tensors(QUANTIZERS[kind]()(2 * values))
     assert not all(map(torch.equal, weight_formats.defining_tensors(first), doubled))
-
-
-ROWS_ONLY = {
-    "mxfp8 rows": lambda: te.MXFP8Quantizer(E4M3, columnwise=False),
-    "block_1d rows": lambda: te.Float8BlockQuantizer(
-        E4M3, rowwise=True, columnwise=False, block_scaling_dim=1
-    ),
-}
 
 
 @pytest.mark.parametrize("kind", ["block", "block_1d", "mxfp8", "identity", *ROWS_ONLY])

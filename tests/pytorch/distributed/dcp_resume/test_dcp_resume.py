@@ -4,62 +4,46 @@ Each case runs three times: uninterrupted; resumed in a new process from another
 that drops `_extra_state`, and must differ. The cases share their process starts.
 """
 
-import os
-import subprocess
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
 import pytest
 import torch
-import transformer_engine.pytorch as te
-from resume_cases import CASES
 
-from support import gpu_job
+from support import case_jobs, gpu_job
+from support.resume_cases import CASES
 
-if not (torch.cuda.is_available() and te.is_fp8_available()):
-    pytest.skip("training in FP8 needs a GPU that supports it", allow_module_level=True)
+gpu_job.skip_without_gpu()
+
+
+def task(name, run, ranks=None):
+    case = CASES[name]
+    stage = 0 if run == "uninterrupted" else 1
+    return case_jobs.Task(f"{run}:{name}", ranks or case.ranks, stage, case.environment)
 
 
 @pytest.fixture(scope="module")
 def results(request, tmp_path_factory):
     """Runs the selected cases, and returns a reader of each run's results on every rank."""
     folder = tmp_path_factory.mktemp("dcp_resume")
-    items = [item for item in request.session.items if item.module is request.module]
-    names = list(dict.fromkeys(item.callspec.params["name"] for item in items))
-
-    def launch(phase, ranks, environment, remaining):
-        script = Path(__file__).with_name("run_resume.py")
-        # If a case ends the job, a new job takes the cases after it.
-        while remaining:
-            arguments = gpu_job.torchrun(ranks, script, phase, folder, *remaining)
-            subprocess.run(arguments, env={**os.environ, **dict(environment)}, check=False)
-            started = f"{phase}-{ranks}.started"
-            remaining = [name for name in remaining[1:] if not (folder / name / started).exists()]
-
-    for phase in ("train", "resume"):
-        jobs = defaultdict(list)
-        for name in names:
-            case = CASES[name]
-            for ranks in (case.ranks, *(case.resume_ranks if phase == "resume" else ())):
-                jobs[ranks, case.environment].append(name)
-        with ThreadPoolExecutor() as pool:
-            for job in [pool.submit(launch, phase, *key, here) for key, here in jobs.items()]:
-                job.result()
+    tasks = []
+    for name in case_jobs.selected(request):
+        tasks += [task(name, run) for run in ("uninterrupted", "resumed", "control")]
+        tasks += [task(name, "resumed", ranks) for ranks in CASES[name].resume_ranks]
+    case_jobs.run_cases("support.resume_runs", tasks, folder)
 
     def read(name, run, ranks=None):
-        ranks = ranks or CASES[name].ranks
-        per_rank = [torch.load(f) for f in sorted(folder.glob(f"{name}/{run}-{ranks}-*.pt"))]
-        for result in per_rank:
-            assert "error" not in result, result["error"]
-        assert len(per_rank) == ranks, "the job ended in this case: see its output"
-        return per_rank
+        per_rank = case_jobs.results_of(task(name, run, ranks), folder)
+        return [{**result["value"], "warnings": result["warnings"]} for result in per_rank]
 
     return read
 
 
 def cases(condition):
-    return pytest.mark.parametrize("name", [name for name in CASES if condition(CASES[name])])
+    needs_kernels = pytest.mark.skip(reason="its kernels are not emulated")
+    names = []
+    for name, case in CASES.items():
+        if condition(case):
+            can_run = case.can_be_emulated or not gpu_job.IS_EMULATED
+            names.append(pytest.param(name, marks=[] if can_run else needs_kernels))
+    return pytest.mark.parametrize("name", names)
 
 
 def differences(actual, expected):

@@ -22,11 +22,12 @@ from ..layers.fp8_weights import is_quantized
 from ..layers.layer_state import Layer
 from ..state_dict.entry import entry_in
 from ..state_dict.walker import walk
+from . import megatron
 from .extension import Extension
-from .quantized_weights import WeightLoad
 from .roles import Roles
 from .sources import Sources, View, check_shards_taken, write_sum
 from .state_load import StateLoad
+from .weight_load import WeightLoad
 
 
 @dataclasses.dataclass
@@ -286,6 +287,7 @@ def set_up(planner: DefaultLoadPlanner) -> None:
     """Called when a default planner has been given its state dict."""
     # That planner reads every key of a checkpoint as it is.
     if not isinstance(planner, _EmptyStateDictLoadPlanner):
+        megatron.leave_out_absent_states(planner)
         Load(planner, vars(planner).get(FINISHED_BY_CALLER, False))
 
 

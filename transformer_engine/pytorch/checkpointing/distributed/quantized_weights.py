@@ -1,4 +1,4 @@
-"""Carry quantized and grouped weights through DCP, which takes them for plain tensors."""
+"""Save, stage, gather and broadcast quantized and grouped weights. `weight_load.py` loads them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from ..layers import fp8_weights, weight_formats, weight_pieces
 from ..layers.fp8_weights import is_quantized, local
 from ..layers.layer_state import living_layers
 from ..warnings import ROUNDED_WEIGHTS, warn_once
-from .weight_load import WeightLoad as WeightLoad
 
 _CPU = torch.device("cpu")
 

@@ -6,6 +6,7 @@ import contextvars
 import pickle
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import torch
@@ -67,8 +68,14 @@ def get_extra_state(layer: LayerState) -> Values | torch.Tensor:
     return result
 
 
+# Called before each entry is made, so that a library which the job has imported can be extended.
+before_entries: list[Callable[[], None]] = []
+
+
 def add_entry(layer: LayerState, state_dict: StateDict, prefix: str) -> None:
     """Make an entry of the extra state that PyTorch has just put into a state dict."""
+    for prepare in before_entries:
+        prepare()
     key = prefix + EXTRA_STATE
     latest_prefixes[layer.module] = prefix
     if key not in state_dict or is_in_onnx_export_mode():

@@ -23,7 +23,8 @@ class Experts(te.GroupedLinear):
         return super().forward(rows, [len(rows) // 2] * 2).view_as(x)
 
 
-def tensor_parallel_mlp(group, **options):
+def tensor_parallel_mlp(group, is_gated, **options):
+    options.update(activation="swiglu" if is_gated else "gelu")
     options.update(tp_group=group, tp_size=group.size())
     return te.LayerNormMLP(HIDDEN, 2 * HIDDEN, set_parallel_mode=True, bias=False, **options)
 
@@ -66,7 +67,7 @@ def mixed_quantizers(role):
 
 @dataclasses.dataclass
 class Case:
-    layer: str = "LayerNormMLP"
+    layer: str = "LayerNormMLP"  # Under tensor parallelism, this or "gated".
     recipe: Recipe | None = dataclasses.field(default_factory=delayed)
     ranks: int = 2
     parallel: str = "fsdp"  # or hsdp, tp, fsdp+tp, none
@@ -93,6 +94,11 @@ class Case:
     has_state: bool = True
     ranks_differ: bool = False
     exact: bool = True
+
+    @property
+    def can_be_emulated(self):
+        """CUDA graphs and attention in FP8 need the real kernels."""
+        return not self.graphs and not getattr(self.recipe, "fp8_dpa", False)
 
 
 BY_MEAN = delayed(amax_history_len=3, amax_compute_algo=lambda history: history.mean(dim=0))
@@ -173,6 +179,9 @@ CASES = {
     "fp8_validation_ops": Case("ops", validation="fp8"),
     # A full state dict cannot hold this, and the load says so.
     "unreduced_full_broadcast": Case(recipe=UNREDUCED, save="full", exact=False),
+    "hsdp_fp8_weights_current": Case(
+        recipe=Float8CurrentScaling(), parallel="hsdp", ranks=4, fp8_weights=True, has_state=False
+    ),
     # One rank
     "fp8_weights_one_rank": Case(fp8_weights=True, ranks=1),
     "fp8_weights_unsharded": Case(
@@ -209,5 +218,11 @@ for _name, _case in {
     "hsdp": Case(parallel="hsdp", ranks=4),
     "hsdp_fp8_weights": Case(parallel="hsdp", ranks=4, fp8_weights=True),
     "fsdp_with_tensor_parallel": Case(parallel="fsdp+tp", ranks=4),
+    "fsdp_with_tensor_parallel_async": Case(parallel="fsdp+tp", ranks=4, save="async"),
+    "fsdp_with_tensor_parallel_gated": Case("gated", parallel="fsdp+tp", ranks=4),
+    "fsdp_with_tensor_parallel_fp8_weights": Case(
+        "gated", parallel="fsdp+tp", ranks=4, fp8_weights=True
+    ),
+    "hsdp_rollback": Case("ops", parallel="hsdp", ranks=4, rollback=True),
 }.items():
     CASES[_name] = dataclasses.replace(_case, ranks_differ=True)

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformer_engine.pytorch as te
-from framework_cases import LAST_STEP
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
@@ -17,9 +16,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 from transformer_engine.common.recipe import DelayedScaling
 
+from support.frameworks.cases import LAST_STEP, SAVE_EVERY
+
 TOKENS, HIDDEN = 64, 64
 LEARNING_RATE = 1e-2
 RECIPE = DelayedScaling(amax_history_len=16)
+# With this, each rank has a state of its own.
+UNREDUCED = DelayedScaling(amax_history_len=16, reduce_amax=False)
 
 
 @dataclasses.dataclass
@@ -35,6 +38,17 @@ class Run:
     @property
     def steps(self):
         return range(self.first_step, LAST_STEP)
+
+    @property
+    def checkpoint(self):
+        """The one to resume from."""
+        return self.folder / f"step-{self.first_step}"
+
+    def checkpoint_after(self, step):
+        """Where to save after a step, or None."""
+        if self.first_step or (step + 1) % SAVE_EVERY:
+            return None
+        return self.folder / f"step-{step + 1}"
 
 
 class Block(torch.nn.Module):
@@ -61,7 +75,7 @@ class Model(torch.nn.Module):
     A plain model knows nothing of Transformer Engine, and leaves FP8 to the trainer's switch.
     """
 
-    def __init__(self, device, control, plain=False, fp8_weights=False):
+    def __init__(self, device, control, plain=False, fp8_weights=False, recipe=RECIPE):
         super().__init__()
         storage = te.quantized_model_init(recipe=RECIPE) if fp8_weights else None
         with storage or contextlib.nullcontext():
@@ -69,12 +83,14 @@ class Model(torch.nn.Module):
         self.head = torch.nn.Identity()
         if not plain:
             self.head = te.Linear(HIDDEN, HIDDEN, device=device, params_dtype=torch.bfloat16)
-        self.plain, self.losses = plain, []
+        self.plain = plain
+        self.recipe = recipe
+        self.losses = []
         if control:
             hide_fp8_state(self)
 
     def forward(self, x):
-        with contextlib.nullcontext() if self.plain else te.autocast(recipe=RECIPE):
+        with contextlib.nullcontext() if self.plain else te.autocast(recipe=self.recipe):
             hidden = self.blocks(x)
         loss = loss_of(self.head(hidden), x)
         if torch.is_grad_enabled():

@@ -5,8 +5,9 @@ import os
 from unittest import mock
 
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
-from framework_cases import SAVE_EVERY
-from framework_model import RECIPE, Model, adam, batch
+
+from support.frameworks.cases import SAVE_EVERY
+from support.frameworks.model import RECIPE, Model, adam, batch
 
 
 @contextlib.contextmanager

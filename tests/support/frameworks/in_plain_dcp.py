@@ -3,9 +3,10 @@
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from framework_cases import SAVE_EVERY
-from framework_model import Model, OptimizerState, adam, batch, shard
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+from support.frameworks.cases import SAVE_EVERY
+from support.frameworks.model import Model, OptimizerState, adam, batch, shard
 
 
 def folders(layout, weights, optimizer):

@@ -3,8 +3,6 @@
 from unittest import mock
 
 import torch
-from framework_cases import SAVE_EVERY
-from framework_model import HIDDEN, TOKENS, batch, loss_of
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.extensions import transformer_engine as layers
 from megatron.core.fp8_utils import get_fp8_context
@@ -13,6 +11,8 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.experts import TEGroupedMLP
+
+from support.frameworks.model import HIDDEN, TOKENS, batch, loss_of
 
 # On each pipeline stage. The stages train side by side, and pass nothing on.
 LAYERS = 2
@@ -56,12 +56,13 @@ class Model(MegatronModule):
         state, first = {}, LAYERS * parallel_state.get_pipeline_model_parallel_rank()
         for number, layer in enumerate(self.layers):
             offset = (0, first + number, self.config.num_layers)
-            own = layer.sharded_state_dict("mlp.", (offset,), metadata)
-            state.update({key.replace("mlp", f"layers.{number}", 1): own[key] for key in own})
+            shards = layer.sharded_state_dict("mlp.", (offset,), metadata)
+            for key, shard in shards.items():
+                state[key.replace("mlp", f"layers.{number}", 1)] = shard
         return state
 
 
-def train(run, experts=None, tensor_parallel=1, expert_parallel=1, stages=1):
+def train(run, experts=None, tensor_parallel=1, expert_parallel=1, stages=1, saves_state=True):
     if not parallel_state.is_initialized():
         parallel_state.initialize_model_parallel(
             tensor_parallel, stages, expert_model_parallel_size=expert_parallel
@@ -89,27 +90,29 @@ def train(run, experts=None, tensor_parallel=1, expert_parallel=1, stages=1):
     )
     if run.device == "cuda":
         model_parallel_cuda_manual_seed(torch.initial_seed())
-        return train_model(run, Model(config))
+        return train_model(run, Model(config), saves_state)
     # Megatron asks for the current GPU, to keep flags on it.
     with mock.patch.object(torch.cuda, "current_device", lambda: "cpu"):
-        return train_model(run, Model(config))
+        return train_model(run, Model(config), saves_state)
 
 
-def train_model(run, model):
+def sharded_state_dict(model, with_state):
+    everything = model.sharded_state_dict()
+    return {key: everything[key] for key in everything if with_state or "_extra_state" not in key}
+
+
+def train_model(run, model, saves_state):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     if run.first_step:
-        wanted = model.sharded_state_dict()
-        if run.control:
-            wanted = {key: value for key, value in wanted.items() if "_extra_state" not in key}
-        state = dist_checkpointing.load(wanted, str(run.folder / f"step-{run.first_step}"))
+        wanted = sharded_state_dict(model, with_state=not run.control)
+        state = dist_checkpointing.load(wanted, str(run.checkpoint))
         model.load_state_dict(state, strict=not run.control)
     for step in run.steps:
         model.set_is_first_microbatch()
         model(batch(step, parallel_state.get_data_parallel_rank(), run.device)).backward()
         optimizer.step()
         optimizer.zero_grad()
-        if not run.first_step and (step + 1) % SAVE_EVERY == 0:
-            checkpoint = run.folder / f"step-{step + 1}"
+        if checkpoint := run.checkpoint_after(step):
             checkpoint.mkdir(parents=True, exist_ok=True)
-            dist_checkpointing.save(model.sharded_state_dict(), str(checkpoint))
+            dist_checkpointing.save(sharded_state_dict(model, saves_state), str(checkpoint))
     return model

@@ -1,13 +1,17 @@
-"""torchtitan's CheckpointManager, called in the order in which its trainer calls it."""
+"""torchtitan's checkpoint managers, called in the order in which its trainer calls them."""
 
+import dataclasses
 import threading
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torchtitan
-from framework_cases import SAVE_EVERY
-from framework_model import Model, OptimizerState, adam, batch, shard
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+from support.frameworks.cases import SAVE_EVERY
+from support.frameworks.model import Model, OptimizerState, adam, batch, shard
+from support.gpu_job import PATIENCE
 
 if torchtitan.__version__ == "0.2.2":
     from torchtitan.components.checkpoint import CheckpointManager
@@ -30,11 +34,32 @@ class Nothing:
         pass
 
 
+def build_torch_checkpointing_manager(run, config, parts):
+    from torchtitan.components.checkpointer import torch_checkpointing as backend
+
+    saver = backend._async_save_config()
+    # Its process imports PyTorch anew, which may take long on a busy host.
+    saver.process_config.subprocess_init_timeout_secs = int(PATIENCE.total_seconds())
+    if run.device == "cpu":
+        staging = backend.CheckpointStagerConfig(
+            use_pinned_memory=False, use_non_blocking_copy=False
+        )
+        saver = dataclasses.replace(saver, staging_config=staging)
+    # Temporary folders may not support direct I/O.
+    parts.update(storage_config=backend.LocalFileSystemStorageConfig(use_direct_io=False))
+    manager = backend.TorchCheckpointingManager
+    with mock.patch.object(backend, "_async_save_config", return_value=saver):
+        return manager(manager.Config(**config), ema=None, extra_states={}, **parts)
+
+
 def build_manager(run, mode, model, optimizer):
-    config = {"folder": str(run.folder), "interval": SAVE_EVERY, "async_mode": MODES[mode]}
+    config = {"folder": str(run.folder), "interval": SAVE_EVERY}
     config.update(keep_latest_k=0, load_only=bool(run.first_step))
     parts = {"model_parts": [model], "optimizers": OptimizerState(model, optimizer)}
     parts.update(lr_schedulers=Nothing(), sd_adapter=None)
+    if mode == "torch_checkpointing":
+        return build_torch_checkpointing_manager(run, config, parts)
+    config.update(async_mode=MODES[mode])
     if torchtitan.__version__ == "0.4.0":
         return CheckpointManager(Config(**config), ema=None, extra_states={}, **parts)
     parts.update(dataloader=Nothing(), states={})

@@ -4,9 +4,6 @@ import peft
 import torch
 import transformer_engine.pytorch as te
 from accelerate.utils import convert_model, merge_fsdp_weights
-from framework_cases import LAST_STEP, SAVE_EVERY
-from framework_model import LEARNING_RATE, Model, adam, batch
-from in_accelerate import allow_fsdp, switch_fp8_on
 from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
@@ -16,6 +13,9 @@ from transformers import (
 )
 
 from support.doc_snippets import run_snippet
+from support.frameworks.cases import LAST_STEP, SAVE_EVERY
+from support.frameworks.in_accelerate import allow_fsdp, switch_fp8_on
+from support.frameworks.model import LEARNING_RATE, Model, adam, batch
 
 PAGE = "docs/frameworks.md"
 

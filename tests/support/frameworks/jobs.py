@@ -1,14 +1,11 @@
-"""Run jobs side by side: python framework_jobs.py DEVICE JOBS.pickle
+"""Run jobs side by side: python -m support.frameworks.jobs DEVICE JOBS.pickle
 
 Imports take longer than training, so every process is forked from one that has made them:
 this process imports Transformer Engine, its children a framework each, and theirs run a job's
 ranks. DCP's checkpoint process imports this file again, so the heavy imports are not at its top.
 """
 
-import contextlib
 import dataclasses
-import datetime
-import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -19,13 +16,21 @@ import time
 import traceback
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
-from framework_cases import INSTALLED_APART, RESUME_STEP, SAVE_EVERY, SCRIPTS, Setup, folder_of
 
-JOB_SECONDS = 240
+from support import gpu_job
+from support.frameworks.cases import (
+    INSTALLED_APART,
+    RESUME_STEP,
+    SAVE_EVERY,
+    SCRIPTS,
+    Setup,
+    folder_of,
+)
+from support.gpu_job import fork, import_before_cuda, kernels_for
+
 # For each kind of run: its seed, its first step, and whether it drops the FP8 state.
 RUNS = {
     "uninterrupted": (0, 0, False),
@@ -49,55 +54,24 @@ class Job:
         return (self.saver or self).folder / "checkpoints"
 
 
-def fork(function, *arguments):
-    process = multiprocessing.get_context("fork").Process(target=function, args=arguments)
-    process.start()
-    return process
-
-
-def import_before_cuda(name):
-    """A process cannot use CUDA if its parent has, and some imports ask the GPU what it is."""
-    start_cuda = mock.Mock(wraps=torch.cuda._lazy_init, side_effect=RuntimeError("Not yet."))
-    with mock.patch.multiple(torch.cuda, is_available=lambda: False, _lazy_init=start_cuda):
-        module = importlib.import_module(name)
-    # Some modules have imported it by name.
-    start_cuda.side_effect = None
-    # torchtitan collects garbage at every save, which would copy all of the parent's pages.
-    gc.freeze()
-    return module
-
-
 def join_ranks(job, rank, device):
     ranks = job.setup.ranks
     if ranks > 1:
         # Each rank is a host of its own with one GPU, which is how NCCL lets them share it.
-        os.environ.update(RANK=f"{rank}", NODE_RANK=f"{rank}", NCCL_HOSTID=f"rank{rank}")
+        os.environ.update(RANK=f"{rank}", NODE_RANK=f"{rank}")
         os.environ.update(WORLD_SIZE=f"{ranks}", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     if device == "cuda":
         torch.cuda.set_device(0)
     if ranks > 1 or job.setup.framework == "megatron":
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
-            init_method=f"file://{job.folder}/store",
-            rank=rank,
-            world_size=ranks,
-            timeout=datetime.timedelta(seconds=JOB_SECONDS),
-        )
-
-
-def kernels_for(device):
-    if device == "cuda":
-        return contextlib.nullcontext()
-    return importlib.import_module("emulated_kernels").emulated_kernels()
+        gpu_job.join_ranks(job.folder / "store", rank, ranks, device)
 
 
 def run_rank(script, job, rank, device):
-    from framework_model import Run, results_of
     from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-    log = os.open(job.folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    from support.frameworks.model import Run, results_of
+
+    gpu_job.log_to(job.folder / "log")
     join_ranks(job, rank, device)
     for name in job.runs:
         seed, first_step, control = RUNS[name]
@@ -127,7 +101,8 @@ def run_job(script, job, device, slots):
         ranks = [fork(run_rank, script, job, rank, device) for rank in range(job.setup.ranks)]
         # If one rank fails, the others would wait for it.
         while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
-            if any(rank.exitcode for rank in ranks) or time.monotonic() > started + JOB_SECONDS:
+            is_overdue = time.monotonic() > started + gpu_job.PATIENCE.total_seconds()
+            if is_overdue or any(rank.exitcode for rank in ranks):
                 break
             multiprocessing.connection.wait(running, timeout=1)
         for rank in ranks:
@@ -139,7 +114,7 @@ def run_framework(framework, jobs, device, slots):
     if framework in INSTALLED_APART:
         sys.path.insert(0, str(folder_of(framework)))
     try:
-        script = import_before_cuda(SCRIPTS[framework][0])
+        script = import_before_cuda(f"support.frameworks.{SCRIPTS[framework][0]}")
     except Exception:
         for job in jobs:
             (job.folder / "log").write_text(traceback.format_exc())
@@ -150,15 +125,15 @@ def run_framework(framework, jobs, device, slots):
 
 def main(device, path):
     jobs = pickle.loads(Path(path).read_bytes())
-    model = import_before_cuda("framework_model")
+    model = import_before_cuda("support.frameworks.model")
     assert all(job.setup.stock != hasattr(model.te, "TESavePlanner") for job in jobs), model.te
     if device == "cpu":
-        importlib.import_module("emulated_kernels")
+        importlib.import_module("support.emulated_kernels")
     slots = multiprocessing.Semaphore(max(2, len(os.sched_getaffinity(0)) // 2))
     running = {}
     for framework in dict.fromkeys(job.setup.framework for job in jobs):
-        own = [job for job in jobs if job.setup.framework == framework]
-        running[fork(run_framework, framework, own, device, slots)] = own
+        its_jobs = [job for job in jobs if job.setup.framework == framework]
+        running[fork(run_framework, framework, its_jobs, device, slots)] = its_jobs
     # However a framework ends, no other may go on waiting for its checkpoints.
     while running:
         multiprocessing.connection.wait([process.sentinel for process in running], timeout=1)

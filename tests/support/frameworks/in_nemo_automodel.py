@@ -2,9 +2,10 @@
 
 import torch.distributed as dist
 import transformer_engine.pytorch as te
-from framework_cases import SAVE_EVERY
-from framework_model import Model, adam, batch, shard
 from nemo_automodel.components.checkpoint.checkpointing import Checkpointer, CheckpointingConfig
+
+from support.frameworks.cases import SAVE_EVERY
+from support.frameworks.model import Model, adam, batch, shard
 
 
 def train(run, save_format, remedy=False):

@@ -1,41 +1,32 @@
-"""Resumes with FP8 weights and unusual schedules: torchrun scenarios.py FOLDER
-
-Each scenario asserts what must hold. Its traceback, or nothing, goes to FOLDER/NAME-RANK.txt.
-"""
+"""Resumes with FP8 weights and unusual schedules, for `case_jobs`. Each asserts what must hold."""
 
 import contextlib
 import copy
-import datetime
 import functools
 import itertools
-import os
-import sys
-import traceback
 import warnings
-from pathlib import Path
 
-from support import gpu_job
-
-os.environ.update(gpu_job.ENVIRONMENT)
-
-import pytest  # noqa: E402
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
-import torch.distributed.checkpoint as dcp  # noqa: E402
-import transformer_engine.pytorch as te  # noqa: E402
-from resume_cases import CUSTOM, HIDDEN, LAYERS, delayed  # noqa: E402
-from resume_training import mesh_for, scales_of, weights_of  # noqa: E402
-from torch.distributed.checkpoint.state_dict import (  # noqa: E402
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformer_engine.pytorch as te
+from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
     get_optimizer_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
 )
-from torch.distributed.fsdp import fully_shard  # noqa: E402
-from torch.distributed.tensor import DeviceMesh, DTensor, Shard  # noqa: E402
-from transformer_engine.common.recipe import Float8BlockScaling, Float8CurrentScaling  # noqa: E402
-from transformer_engine.pytorch.quantization import FP8GlobalStateManager  # noqa: E402
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from transformer_engine.common.recipe import Float8BlockScaling, Float8CurrentScaling
+from transformer_engine.pytorch.quantization import FP8GlobalStateManager
+
+from support import quantized_weights
+from support.quantized_weights import QUANTIZERS, ROWS_ONLY, first_ranks
+from support.resume_cases import CUSTOM, HIDDEN, LAYERS, delayed
+from support.resume_training import mesh_for, scales_of, weights_of
 
 RECIPES = {
     "delayed": delayed(amax_history_len=4),
@@ -130,28 +121,13 @@ def warns(match):
 # FP8 weights
 
 
-@functools.cache
-def first_ranks(count):
-    return DeviceMesh("cuda", list(range(count))), dist.new_group(range(count), backend="gloo")
-
-
-@scenario(4, kind=["delayed", "current", "block", "block_1d"], rows=[512, 400])
+@scenario(4, kind=["delayed", "current", "block", "block_1d_rows"], rows=[512, 400])
 def weights_reshard(folder, kind, rows):
     """Each shard is cast by itself, so that under current scaling each has a scale of its own."""
-    dtype = te.DType.kFloat8E4M3
-    quantizer = {
-        "delayed": lambda: te.Float8Quantizer(*torch.tensor([[30.0], [0]], device="cuda"), dtype),
-        "current": lambda: te.Float8CurrentScalingQuantizer(dtype, device=torch.device("cuda")),
-        "block": lambda: te.Float8BlockQuantizer(dtype, rowwise=True, columnwise=True),
-        "block_1d": lambda: te.Float8BlockQuantizer(
-            dtype, rowwise=True, columnwise=False, block_scaling_dim=1
-        ),
-    }[kind]
+    quantizer = (QUANTIZERS | ROWS_ONLY)[kind]
 
     def sharded(values, count):
-        shard = quantizer()(values.chunk(count)[dist.get_rank()].contiguous())
-        layout = {"shape": values.shape, "stride": values.stride()}
-        return DTensor.from_local(shard, first_ranks(count)[0], [Shard(0)], **layout)
+        return quantized_weights.sharded(quantizer, values, count, shares_scale=False)
 
     values = torch.randn(rows, 256, generator=torch.Generator().manual_seed(0)).cuda().bfloat16()
     for before, after in [(2, 1), (4, 2), (1, 4), (3, 2), (2, 3), (2, 2)]:
@@ -184,8 +160,8 @@ def a_sharded_model_loads_whole(folder, recipe):
     train(model, range(2), adam(model), recipe)
     dcp.save(model.state_dict(), checkpoint_id=folder)
     whole = load(build(1, "LayerNormMLP", recipe), folder)
-    own = {key: value.chunk(2)[dist.get_rank()] for key, value in weights_of(whole).items()}
-    assert_same(own, weights_of(model))
+    shards = {key: value.chunk(2)[dist.get_rank()] for key, value in weights_of(whole).items()}
+    assert_same(shards, weights_of(model))
 
 
 @scenario(1, layer=["Linear", "GroupedLinear", "ops"], applies=[True, False])
@@ -219,6 +195,21 @@ def weights_whose_scale_has_moved_on(folder, recipe, way):
             get_model_state_dict(model, options=full)
         return
     assert_same(weights_of(twin), weights_of(model))
+
+
+@scenario(2, recipe=BUILT_IN)
+def bf16_weights_are_broadcast_into_fp8_weights(folder, recipe):
+    model = build(0, "LayerNormMLP")
+    state = {key: value for key, value in model.state_dict().items() if "_extra_state" not in key}
+    reference = build(1, "LayerNormMLP", recipe)
+    reference.load_state_dict(state)
+    served = build(2, "LayerNormMLP", recipe, reshard=True)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(served, state if dist.get_rank() == 0 else {}, options=options)
+    expected = {
+        key: value.chunk(2)[dist.get_rank()] for key, value in weights_of(reference).items()
+    }
+    assert_same(weights_of(served), expected)
 
 
 @scenario(2, recipe=BUILT_IN, sharded=[False, True])
@@ -425,23 +416,6 @@ def a_teacher_is_synced_before_its_first_pass(folder, sharded):
     assert_same(go_on(*load(models_of(1), folder)), expected)
 
 
-def main(root):
-    rank, ranks = gpu_job.join()
-    in_step = dist.new_group(backend="gloo")
-    warnings.simplefilter("ignore")
+def run_case(name, folder):
     warnings.simplefilter("error", te.InexactResumeWarning)
-    for name, (wanted, function) in SCENARIOS.items():
-        if wanted == ranks:
-            try:
-                function(Path(root, name))
-                failure = ""
-            except (Exception, dcp.CheckpointException, pytest.fail.Exception):
-                failure = traceback.format_exc()
-            Path(root, f"{name}-{rank}.txt").write_text(failure)
-            # A rank that fails alone ends the job, as the others would wait for it.
-            dist.monitored_barrier(in_step, timeout=datetime.timedelta(seconds=60))
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    SCENARIOS[name][1](folder / name)

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
-from resume_cases import BATCH, HIDDEN, LAYERS, SEQUENCE, tensor_parallel_mlp
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,
@@ -17,6 +16,8 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
+
+from support.resume_cases import BATCH, HIDDEN, LAYERS, SEQUENCE, tensor_parallel_mlp
 
 SAVE_STEP, LAST_STEP = 4, 7
 
@@ -50,7 +51,7 @@ def weights_of(model):
         weight = weight._local_tensor if isinstance(weight, DTensor) else weight
         if isinstance(weight, te.QuantizedTensor):
             weight = weight.dequantize(dtype=torch.float32)
-        weights[name] = weight.detach().cpu()
+        weights[name] = weight.detach().to("cpu", copy=True)
     return weights
 
 
@@ -64,7 +65,9 @@ def scales_of(model):
             for key in ("scaling_fwd", "scaling_bwd"):
                 for field in ("scale", "amax_history"):
                     if getattr(meta.get(key), field, None) is not None:
-                        values[f"{name}.{key}.{field}"] = getattr(meta[key], field).cpu()
+                        values[f"{name}.{key}.{field}"] = getattr(meta[key], field).to(
+                            "cpu", copy=True
+                        )
     return values
 
 
@@ -82,13 +85,16 @@ class Run:
             self.optimizer = te.optimizers.FusedAdam(parameters, lr=1e-3, master_weights=True)
         else:
             self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-3)
-        self.skip = self.fp8 = False
+        self.skip = False
+        self.fp8 = False
 
     def _build(self):
         case = self.case
-        layer = LAYERS[case.layer]
-        if self.tp_rank is not None:
-            layer = functools.partial(tensor_parallel_mlp, self.mesh["tp"].get_group())
+        if self.tp_rank is None:
+            layer = LAYERS[case.layer]
+        else:
+            group = self.mesh["tp"].get_group()
+            layer = functools.partial(tensor_parallel_mlp, group, case.layer == "gated")
         with contextlib.ExitStack() as contexts:
             if case.fp8_weights:
                 contexts.enter_context(

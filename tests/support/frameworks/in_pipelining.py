@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
-from framework_cases import SAVE_EVERY
-from framework_model import RECIPE, TOKENS, Model, batch, loss_of
 from torch.distributed import pipelining
+
+from support.frameworks.cases import SAVE_EVERY
+from support.frameworks.model import RECIPE, TOKENS, Model, batch, loss_of
 
 LARGE = 50.0
 
@@ -29,10 +30,10 @@ class Stage(torch.nn.Module):
 def train(run, static=False, interleaved=False):
     """The interleaved schedule has two stages on each rank, and one autocast around its step."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    own_group = [dist.new_group([each]) for each in range(ranks)][rank]
+    this_rank_alone = [dist.new_group([each]) for each in range(ranks)][rank]
 
     def autocast():
-        return te.autocast(recipe=RECIPE, amax_reduction_group=own_group)
+        return te.autocast(recipe=RECIPE, amax_reduction_group=this_rank_alone)
 
     model, half = Model(run.device, run.control), batch(0, 0, run.device)[: TOKENS // 2]
     if interleaved:

@@ -6,11 +6,11 @@ import pickle
 import lightning
 import torch
 import torch.distributed as dist
-from framework_cases import LAST_STEP, SAVE_EVERY
-from framework_model import RECIPE, Block, Model, adam, batch, shard
 from lightning.fabric.strategies import ModelParallelStrategy as FabricStrategy
 
 from support.doc_snippets import run_snippet
+from support.frameworks.cases import LAST_STEP, SAVE_EVERY
+from support.frameworks.model import RECIPE, Block, Model, adam, batch, shard
 
 
 class Steps:

@@ -9,7 +9,10 @@ SAVE_EVERY, RESUME_STEP, LAST_STEP = 2, 4, 7
 TORCHTITANS = ("torchtitan-0.2.2", "torchtitan-0.3.0", "torchtitan-0.4.0")
 NEMO = "nemo_automodel-0.7.0"
 DEEPSPEED = "deepspeed-0.20.4"
-INSTALLED_APART = (*TORCHTITANS, NEMO, DEEPSPEED)
+RESILIENCY = "nvidia_resiliency_ext-0.4.1"
+TORCHFT = "torchft-0.2.0"
+MODELOPT = "modelopt-0.49.0"
+INSTALLED_APART = (*TORCHTITANS, NEMO, DEEPSPEED, RESILIENCY, TORCHFT, MODELOPT)
 # For each framework: the script that drives it, and the packages that this imports.
 SCRIPTS = {
     **dict.fromkeys(TORCHTITANS, ("in_torchtitan", ("torchdata", "tyro"))),
@@ -19,6 +22,11 @@ SCRIPTS = {
     "megatron": ("in_megatron", ("megatron",)),
     NEMO: ("in_nemo_automodel", ("transformers", "torchdata")),
     DEEPSPEED: ("in_deepspeed", ()),
+    "megatron-fsdp": ("in_megatron_fsdp", ("megatron",)),
+    RESILIENCY: ("in_resiliency_ext", ("psutil",)),
+    TORCHFT: ("in_torchft", ()),
+    MODELOPT: ("in_modelopt", ("megatron",)),
+    "fsdp1": ("in_fsdp1", ()),
     "pipelining": ("in_pipelining", ()),
     "plain": ("in_plain_dcp", ()),
 }
@@ -68,6 +76,16 @@ CASES = {}
 for name in TORCHTITANS:
     for mode in ("sync", "async", "pinned"):
         CASES[f"{name}-{mode}"] = case(setup(name, mode=mode))
+
+backend = setup("torchtitan-0.4.0", mode="torch_checkpointing")
+CASES["torchtitan-0.4.0-torch_checkpointing"] = case(backend)
+
+CASES["resiliency-ext"] = case(setup(RESILIENCY, caches_plans=False))
+CASES["resiliency-ext-cached-plans"] = case(setup(RESILIENCY, caches_plans=True))
+CASES["torchft"] = case(setup(TORCHFT))
+CASES["modelopt"] = case(setup(MODELOPT, ranks=1))
+for name in ("sharded", "full"):
+    CASES[f"fsdp1-{name}"] = case(setup("fsdp1", files=name))
 
 for name in ("transformers", "accelerate"):
     CASES[f"{name}-unsharded"] = case(setup(name, ranks=1, fsdp=None))
@@ -165,6 +183,13 @@ for name, options in MEGATRON.items():
         stock = setup("megatron", stock=True, environment=OPT_IN, **options)
         CASES[f"megatron-{name}-from-stock"] = case(stock, fork)
         CASES[f"megatron-{name}-to-stock"] = case(fork, stock)
+    if name in ("dense", "experts-ep"):
+        stripped = setup("megatron", saves_state=False, **options)
+        CASES[f"megatron-{name}-without-state"] = case(stripped, fork, is_exact=False)
+
+remedied = setup("megatron-fsdp", remedy=True)
+CASES["megatron-fsdp"] = case(remedied, setup("megatron-fsdp"), is_exact=False)
+CASES["megatron-fsdp-remedy"] = case(remedied)
 
 for name, layout in (
     ("torchtitan-0.2.2-sync", "torchtitan"),
@@ -202,5 +227,14 @@ ON_THE_CPU = {
     "nemo-safetensors",
     "nemo-safetensors-remedy",
     "megatron-experts-ep",
+    "megatron-experts-ep-without-state",
+    "megatron-fsdp",
+    "megatron-fsdp-remedy",
+    "torchtitan-0.4.0-torch_checkpointing",
+    "resiliency-ext-cached-plans",
+    "torchft",
+    "modelopt",
+    "fsdp1-sharded",
+    "fsdp1-full",
 }
 assert ON_THE_CPU <= CASES.keys()

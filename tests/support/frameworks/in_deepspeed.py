@@ -4,8 +4,9 @@ import importlib
 import os
 
 import torch.distributed as dist
-from framework_cases import SAVE_EVERY
-from framework_model import Model, adam, batch
+
+from support.frameworks.cases import SAVE_EVERY
+from support.frameworks.model import Model, adam, batch
 
 # With a GPU, its import starts CUDA, so there it has to wait until after the fork.
 if not os.environ["CUDA_VISIBLE_DEVICES"]:

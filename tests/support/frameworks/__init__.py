@@ -1,0 +1,1 @@
+"""Train, save and resume one small model through each framework's own checkpoint code."""
