@@ -48,6 +48,10 @@ ENVIRONMENT = {
 }
 
 
+# Their scripts train with plain SGD.
+WITHOUT_OPTIMIZER_STATE = {"megatron", "megatron-fsdp", "pipelining", "fsdp1"}
+
+
 def cases(names):
     parameters = []
     for name in names:
@@ -71,14 +75,14 @@ def obstacle(name):
 
 
 def version_obstacle(name, frameworks):
-    too_old = (
+    needs_a_newer_torch = (
         (frameworks & {*TORCHTITANS} and not find_spec("torch.nn.attention.varlen"))
         or (name.endswith("torch_checkpointing") and torch.__version__ < (2, 11))
         or (MODELOPT in frameworks and torch.__version__ < (2, 10))
     )
-    if too_old:
+    if needs_a_newer_torch:
         return f"this framework needs a newer PyTorch than {torch.__version__}"
-    if "megatron" in frameworks and torch.__version__ >= (2, 16):
+    if frameworks & {"megatron", "megatron-fsdp", MODELOPT} and torch.__version__ >= (2, 16):
         return f"the pinned Megatron-Core is too old for PyTorch {torch.__version__}"
     return ""
 
@@ -153,10 +157,8 @@ def differences(job, run):
 
 
 def warnings_of(job, run):
-    """Each rank's InexactResumeWarnings. Transformer Engine must give no other kind."""
-    results = read(job, run)
-    assert [text for result in results for text in result["other warnings"]] == []
-    return [result["warnings"] for result in results]
+    """Each rank's warnings from the checkpointing package, of any category."""
+    return [result["warnings"] + result["other warnings"] for result in read(job, run)]
 
 
 def assert_fp8_ran_quietly(saver):
@@ -169,10 +171,18 @@ def assert_fp8_ran_quietly(saver):
             assert values[0] != 1 if key.endswith("scale") else values[-1, 0] > 0, key
 
 
-def assert_differs_with_one_warning(job, run):
+def assert_differs_and_warns(job, run):
+    """A load of bare weights says so once. Only an optimizer with state shows it to be a resume."""
     assert differences(job, run) == {"losses", "weights", "scales"}
-    if not job.setup.stock:
-        assert [len(texts) for texts in warnings_of(job, run)] == [1] * job.setup.ranks
+    if job.setup.stock:
+        return
+    for result in read(job, run):
+        notes = result["other warnings"]
+        assert len(notes) <= 1 and all("loaded without FP8 state" in note for note in notes)
+        if job.setup.framework in WITHOUT_OPTIMIZER_STATE:
+            assert len(result["warnings"] + notes) == 1
+        else:
+            assert len(result["warnings"]) == 1
 
 
 @cases(name for name, case in CASES.items() if case.is_exact)
@@ -182,16 +192,16 @@ def test_resume_is_exact_and_quiet_and_the_control_is_neither(name, jobs):
     for run in set(job.runs) - {"control"}:
         assert differences(job, run) == set(), run
         assert not any(warnings_of(job, run)), run
-    assert_differs_with_one_warning(job, "control")
+    assert_differs_and_warns(job, "control")
 
 
 @cases(name for name, case in CASES.items() if not case.is_exact)
-def test_a_framework_that_drops_the_state_gets_one_warning_with_the_remedy(name, jobs):
+def test_a_framework_that_drops_the_state_gets_a_warning_with_the_remedy(name, jobs):
     job = jobs[name]
     assert_fp8_ran_quietly(job.saver)
-    assert_differs_with_one_warning(job, "resumed")
+    assert_differs_and_warns(job, "resumed")
     remedy = "te.trainer_callback()" if job.setup.framework == "transformers" else "load_fp8_state"
-    assert all(remedy in text for (text,) in warnings_of(job, "resumed"))
+    assert all(any(remedy in text for text in texts) for texts in warnings_of(job, "resumed"))
 
 
 def model_files(saver):

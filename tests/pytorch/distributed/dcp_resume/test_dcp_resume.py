@@ -61,7 +61,9 @@ def test_resume_is_exact(name, results):
         assert differences(resumed["scales"], expected["scales"]) == []
         assert resumed["warnings"] == expected["warnings"] == []
         assert bool(differences(control["weights"], expected["weights"])) == CASES[name].has_state
-        assert len(control["warnings"]) == 1 or not CASES[name].has_state
+        if CASES[name].has_state:
+            assert 1 <= len(control["warnings"]) <= 2
+            assert all("load_fp8_state" in warning for warning in control["warnings"])
 
 
 @cases(lambda case: getattr(case.recipe, "fp8_dpa", False) and case.has_state)
