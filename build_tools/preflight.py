@@ -80,10 +80,7 @@ def cudnn_problems(stack: Stack) -> Iterator[str]:
     """Check the cuDNN that PyTorch has loaded, as Transformer Engine shares it."""
     is_replaced_by_install = stack.pins_old_cudnn or stack.has_old_system_cudnn
     if stack.cudnn_version < MIN_CUDNN and not is_replaced_by_install:
-        yield (
-            "PyTorch has loaded a cuDNN before 9.12. Take any such cuDNN out of LD_LIBRARY_PATH."
-            f" Run: pip install '{stack.cudnn_requirement}'"
-        )
+        yield f"cuDNN 9.12 or newer is needed. Run: pip install '{stack.cudnn_requirement}'"
 
 
 def compile_problems(stack: Stack) -> Iterator[str]:

@@ -3,12 +3,14 @@
 import ctypes
 import importlib.metadata
 import re
+import runpy
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import BuildError
 
+CUDA_LIBRARIES = Path(__file__).resolve().parents[1] / "transformer_engine/_cuda_libraries.py"
 # The oldest PyTorch that the tests run on.
 MIN_TORCH = "2.7"
 # Upstream refuses an older cuDNN. The number is in the form that cudnnGetVersion() returns.
@@ -48,16 +50,16 @@ class Stack:
                 f" to pip. Otherwise run: {KNOWN_GOOD_TORCH}\nFor a uv project, see"
                 " docs/installing.md."
             ) from None
-        # Importing torch has loaded its cuDNN, so the name leads to that copy.
-        cudnn = load_library("libcudnn.so.9")
-        mapped_files = Path("/proc/self/maps").read_bytes()
+        # The file is run alone, as the package around it is not assembled yet.
+        cudnn_folder = runpy.run_path(str(CUDA_LIBRARIES))["torch_cudnn_folder"]()
+        cudnn = cudnn_folder and load_library(str(cudnn_folder / "libcudnn_graph.so.9"))
         return cls(
             torch_version=torch.__version__,
             cuda_version=torch.version.cuda,
             torch_folder=Path(torch.__file__).parent,
             torch_requirements=tuple(importlib.metadata.requires("torch") or ()),
             cudnn_version=cudnn.cudnnGetVersion() if cudnn else 0,
-            cudnn_is_from_pip=b"/nvidia/cudnn/lib/libcudnn.so.9" in mapped_files,
+            cudnn_is_from_pip=bool(cudnn_folder and cudnn_folder.match("nvidia/cudnn/lib")),
         )
 
     @property

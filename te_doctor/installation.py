@@ -2,7 +2,6 @@
 
 import base64
 import csv
-import ctypes
 import hashlib
 import importlib
 import importlib.metadata
@@ -17,7 +16,6 @@ from .findings import Finding, Status, describe
 
 PACKAGE = "transformer_engine"
 CORE_PACKAGES = ("transformer_engine_cu12", "transformer_engine_cu13")
-MIN_CUDNN = 91200
 INSTALL = "In a clone of the fork, run: pip install --no-build-isolation ."
 # This is where the fork was installed, whatever else is on the path.
 SITE = Path(__file__).parents[1]
@@ -30,7 +28,6 @@ def examine() -> Iterator[Finding]:
     yield _check_fork()
     yield _check_files()
     yield _check_core()
-    yield _check_cudnn()
     yield _check_import()
 
 
@@ -107,35 +104,21 @@ def _check_core() -> Finding:
     return Finding(Status.PROBLEM, "Core library", detail, _fix_by("reinstall_command"))
 
 
-def _check_cudnn() -> Finding:
-    fix = f"Run: {sys.executable} -m pip install 'nvidia-cudnn-cu{_cuda_major()}>=9.12'"
-    try:
-        # Importing torch has loaded its cuDNN, so the name leads to that copy.
-        version = ctypes.CDLL("libcudnn.so.9").cudnnGetVersion()
-    except OSError as error:
-        return Finding(Status.PROBLEM, "cuDNN", describe(error), fix)
-    if version < MIN_CUDNN:
-        detail = f"PyTorch has loaded {dotted(version)}, and 9.12 or newer is needed."
-        return Finding(Status.PROBLEM, "cuDNN", detail, fix)
-    return Finding(Status.OK, "cuDNN", dotted(version))
-
-
 def _check_import() -> Finding:
     module = f"{PACKAGE}.pytorch"
     try:
         importlib.import_module(module)
     except Exception as error:
-        fix = _fix_by("reinstall_command")
-        # The fork's own errors end with the same command.
-        if fix.removeprefix("Run: ") in str(error):
-            fix = "Run that command."
-        return Finding(Status.PROBLEM, "Import", describe(error), fix)
+        return Finding(Status.PROBLEM, "Import", describe(error), _fix_for_import(str(error)))
     return Finding(Status.OK, "Import", module)
 
 
-def dotted(version: int) -> str:
-    """Return a version number of cuDNN or cuBLAS, such as 91200, in the form 9.12.0."""
-    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+def _fix_for_import(message: str) -> str:
+    if "requires cuDNN" in message:
+        return f"Run: {sys.executable} -m pip install 'nvidia-cudnn-cu{_cuda_major()}>=9.12'"
+    fix = _fix_by("reinstall_command")
+    # The fork's own errors end with the same command.
+    return "Run that command." if fix.removeprefix("Run: ") in message else fix
 
 
 def _fix_by(function: str) -> str:

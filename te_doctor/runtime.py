@@ -12,7 +12,6 @@ from transformer_engine.pytorch.attention.dot_product_attention import _attentio
 
 from . import resume
 from .findings import Finding, Status, describe
-from .installation import dotted
 
 GROUPED_GEMM_CUBLAS = 130300
 KERNEL_FIX = (
@@ -24,7 +23,7 @@ KERNEL_FIX = (
 def examine() -> Iterator[Finding]:
     """Yield the findings in order."""
     yield _describe_cublas()
-    yield _check_cudnn_copies()
+    yield _check_cudnn()
     gpu = _check_gpu()
     yield gpu
     if gpu.status is not Status.OK:
@@ -50,21 +49,27 @@ def _guarded(subject: str, check: Callable[[], Finding]) -> Finding:
 
 def _describe_cublas() -> Finding:
     version = tex.get_cublasLt_version()
-    detail = dotted(version)
+    detail = _dotted(version)
     if version < GROUPED_GEMM_CUBLAS:
         detail += ". It has no grouped GEMMs, so GroupedLinear runs one GEMM for each group."
     return Finding(Status.OK, "cuBLAS", detail)
 
 
-def _check_cudnn_copies() -> Finding:
+def _check_cudnn() -> Finding:
+    version = _dotted(tex.get_cudnn_version())
     mapped_files = os.fsdecode(Path("/proc/self/maps").read_bytes())
-    files = re.findall(r"(/.*/libcudnn(?:_\w+)?\.so[.\d]*)$", mapped_files, re.MULTILINE)
-    folders = sorted({os.path.dirname(file) for file in files if "/stand_ins/" not in file})
+    parts = re.findall(r"(/.*/libcudnn_\w+\.so[.\d]*)$", mapped_files, re.MULTILINE)
+    folders = sorted({os.path.dirname(part) for part in parts if "/stand_ins/" not in part})
     if len(folders) == 1:
-        return Finding(Status.OK, "cuDNN's files", f"All are from {folders[0]}")
-    detail = f"They come from {' and '.join(folders)}. A mix switches fused attention off."
+        return Finding(Status.OK, "cuDNN", f"{version}, in {folders[0]}")
+    detail = f"Its parts come from {' and '.join(folders)}, which can switch fused attention off."
     fix = "Take the one that PyTorch did not bring out of LD_PRELOAD and LD_LIBRARY_PATH."
-    return Finding(Status.PROBLEM, "cuDNN's files", detail, fix)
+    return Finding(Status.PROBLEM, "cuDNN", detail, fix)
+
+
+def _dotted(version: int) -> str:
+    """Return a version number of cuDNN or cuBLAS, such as 91200, in the form 9.12.0."""
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
 
 
 def _check_gpu() -> Finding:

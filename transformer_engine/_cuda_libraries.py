@@ -10,6 +10,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -20,10 +21,12 @@ STAND_INS = Path(__file__).with_name("stand_ins")
 CUBLASLT = "libcublasLt.so.13"
 # cuBLAS has this function from release 13.2 on.
 GROUPED_GEMM_FUNCTION = "cublasLtGroupedMatrixLayoutInit_internal"
+# cuDNN is a small front library, which loads its other parts by name when they are first used.
 CUDNN = "libcudnn.so.9"
+CUDNN_GRAPH = "libcudnn_graph.so.9"
 # The parts of cuDNN that the core library links to. Each comes after the parts that it needs.
 LINKED_CUDNN_PARTS = (
-    "libcudnn_graph.so.9",
+    CUDNN_GRAPH,
     "libcudnn_ops.so.9",
     "libcudnn_cnn.so.9",
     "libcudnn_adv.so.9",
@@ -52,31 +55,50 @@ def loaded_library(soname: str) -> ctypes.CDLL | None:
         return None
 
 
-def torch_cudnn_file() -> Path | None:
-    """Return the file of the cuDNN that PyTorch has loaded, if it has loaded one."""
-    cudnn = loaded_library(CUDNN)
-    if cudnn is None:
+def torch_cudnn_folder() -> Path | None:
+    """Return the folder from which PyTorch's cuDNN takes its parts, or None if it has no cuDNN."""
+    front = loaded_library(CUDNN)
+    if front is None:
         return None
+    # A part that is loaded cannot be replaced, so the others have to match it.
+    graph = loaded_library(CUDNN_GRAPH) or _load_same_release(_folder_of(front))
+    return _folder_of(graph or front)
+
+
+def _load_same_release(folder: Path) -> ctypes.CDLL | None:
+    """Load the system's graph part, if that is of the very release that pip has put in `folder`.
+
+    The front library asks for a name with the full version first, which only a system's copy has.
+    It would load that copy even if pip's was loaded already.
+    """
+    # Asking the front library for its version would make it load a part from LD_LIBRARY_PATH.
+    try:
+        header = (folder / "../include/cudnn_version.h").read_text(encoding="utf-8")
+        numbers = re.findall(r"#define CUDNN_(?:MAJOR|MINOR|PATCHLEVEL) +(\d+)", header)
+        return ctypes.CDLL(f"libcudnn_graph.so.{'.'.join(numbers)}")
+    except OSError:
+        return None
+
+
+def _folder_of(cudnn_library: ctypes.CDLL) -> Path:
     info = _SymbolInfo()
-    ctypes.CDLL("libdl.so.2").dladdr(cudnn.cudnnGetVersion, ctypes.byref(info))
-    return Path(os.fsdecode(info.file_name))
+    ctypes.CDLL("libdl.so.2").dladdr(cudnn_library.cudnnGetVersion, ctypes.byref(info))
+    return Path(os.fsdecode(info.file_name)).parent.resolve()
 
 
 @functools.cache
 def load_torch_cudnn() -> list[ctypes.CDLL]:
     """Load every part of PyTorch's cuDNN, or return an empty list if PyTorch has loaded none.
 
-    Upstream prefers the system's cuDNN, and loads it beside PyTorch's. cuDNN finds its parts by
-    name, and refuses those of another release, which upstream takes for a lack of fused attention.
-    Once PyTorch's parts are loaded, no search by name can find any others.
+    Upstream prefers the system's cuDNN, and loads it beside PyTorch's. The parts, which are found
+    by name, may then be of two releases. cuDNN refuses that, and upstream takes the refusal for a
+    lack of fused attention. Once one folder's parts are loaded, each name leads to those.
     """
-    cudnn = torch_cudnn_file()
-    if cudnn is None:
+    folder = torch_cudnn_folder()
+    if folder is None:
         return []
-    libraries = [ctypes.CDLL(CUDNN, mode=ctypes.RTLD_GLOBAL)]
-    for name in LINKED_CUDNN_PARTS:
-        libraries.append(_load_linked_part(cudnn.with_name(name)))
-    for part in sorted(cudnn.parent.glob("libcudnn_*.so.9")):
+    libraries = [_load_linked_part(folder / name) for name in (CUDNN, *LINKED_CUDNN_PARTS)]
+    for part in sorted(folder.glob("libcudnn_*.so.9")):
         if part.name not in LINKED_CUDNN_PARTS:
             # The import does not need this part, and cuDNN reports it if a kernel does.
             with contextlib.suppress(OSError):

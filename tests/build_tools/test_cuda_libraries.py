@@ -86,10 +86,10 @@ def test_one_install_works_before_and_after_cublas_is_upgraded(run, tmp_path):
 
 def make_cudnn(folder, optional_parts=("libcudnn_engines_tensor_ir.so.9",)):
     """As in the real cuDNN, LD_LIBRARY_PATH wins where one part looks for another."""
-    graph = compile_library(folder / PARTS[0])
+    code = 'extern "C" int cudnnGetVersion() { return 91900; }'
+    graph = compile_library(folder / PARTS[0], code)
     for name in [*PARTS[1:], *optional_parts]:
         compile_library(folder / name, "", graph, "-Wl,--enable-new-dtags,-rpath,$ORIGIN")
-    code = 'extern "C" int cudnnGetVersion() { return 91900; }'
     return compile_library(folder / "libcudnn.so.9", code)
 
 
@@ -99,7 +99,7 @@ def cudnn(tmp_path_factory):
 
 
 def cudnn_folders(maps):
-    return {Path(file).parent for file in re.findall(r"/.*/libcudnn.*", maps)}
+    return {Path(file).parent for file in re.findall(r"/.*/libcudnn_.*", maps)}
 
 
 @pytest.mark.parametrize("variable", ["CUDA_HOME", "CUDNN_HOME", "LD_LIBRARY_PATH"])
@@ -122,6 +122,29 @@ def test_all_of_cudnn_comes_from_torchs_copy(torchs, other, variable, cudnn, run
     """
     maps = run(script, [tmp_path / torchs / "libcudnn.so.9"], **{variable: str(tmp_path / other)})
     assert cudnn_folders(maps) == {tmp_path / torchs}, maps
+    assert f"{tmp_path / other}/libcudnn.so.9" not in maps
+
+
+LOAD_AND_SHOW = "common._load_cuda_library('cudnn'); print(open('/proc/self/maps').read())"
+
+
+def test_the_parts_match_one_that_torch_has_loaded_already(cudnn, run, tmp_path):
+    front = shutil.copytree(cudnn, tmp_path / "nvidia/cudnn/lib") / "libcudnn.so.9"
+    maps = run(LOAD_AND_SHOW, [front, cudnn / PARTS[0]])
+    assert cudnn_folders(maps) == {cudnn}, maps
+
+
+@pytest.mark.parametrize("release, used", [("9.19.0", "usr"), ("9.13.1", "nvidia/cudnn/lib")])
+def test_a_system_cudnn_is_used_if_torchs_would_ask_for_it(release, used, cudnn, run, tmp_path):
+    front = shutil.copytree(cudnn, tmp_path / "nvidia/cudnn/lib") / "libcudnn.so.9"
+    (tmp_path / "nvidia/cudnn/include").mkdir()
+    (tmp_path / "nvidia/cudnn/include/cudnn_version.h").write_text(
+        "#define CUDNN_MAJOR 9\n#define CUDNN_MINOR 19\n#define CUDNN_PATCHLEVEL 0\n"
+    )
+    system = shutil.copytree(cudnn, tmp_path / "usr")
+    (system / f"libcudnn_graph.so.{release}").symlink_to(PARTS[0])
+    maps = run(LOAD_AND_SHOW, [front], LD_LIBRARY_PATH=str(system))
+    assert cudnn_folders(maps) == {tmp_path / used}, maps
 
 
 def link_to_absent(part, missing):

@@ -13,7 +13,6 @@ import sys
 from unittest import mock
 
 import pytest
-import torch
 import transformer_engine.pytorch  # noqa: F401
 import transformer_engine_torch as tex
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
@@ -115,13 +114,9 @@ def test_a_second_core_package(site):
 
 
 def test_an_old_cudnn(site):
-    code = 'extern "C" int cudnnGetVersion() { return 91002; }'
-    compile_library(site / "old/libcudnn.so.9", code)
-    (site / "torch").mkdir()
-    (site / "torch/__init__.py").write_text("from . import version; __version__ = '2.8.0'")
-    (site / "torch/version.py").write_text(f"cuda = {torch.version.cuda!r}")
-    found = problem(site, LD_LIBRARY_PATH=str(site / "old"))
-    assert re.match(r"cuDNN .* 9\.10\.2, .* pip install 'nvidia-cudnn-cu\d+>=9\.12'", found)
+    code = 'extern "C" long cudnnGetVersion() { return 91002; }'
+    found = problem(site, LD_PRELOAD=str(compile_library(site / "libold.so", code)))
+    assert re.match(r"Import .* 9\.10\.2\..* pip install 'nvidia-cudnn-cu\d+>=9\.12'", found)
 
 
 def test_a_second_cudnn(site):
@@ -134,7 +129,7 @@ def test_the_resume_is_exact_on_the_emulated_kernels():
         assert runtime._check_resume().status is Status.OK
 
 
-@pytest.mark.filterwarnings("ignore::transformer_engine.pytorch.InexactResumeWarning")
+@pytest.mark.filterwarnings("ignore:.*without FP8 state")
 def test_a_resume_that_loses_the_fp8_state_is_a_problem(monkeypatch):
     def get_without_fp8_state(model, optimizer):
         weights, moments = get_state_dict(model, optimizer)
