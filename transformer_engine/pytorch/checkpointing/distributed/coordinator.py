@@ -176,7 +176,7 @@ class Decision:
         present = {group.rank for group in groups if group}
         if len(present) == 1:
             # The user has given each rank of the group a key or a folder of its own.
-            suffix = layout.tensor_parallel_suffix(*present, split.size)
+            suffix = layout.tensor_parallel_suffix(present.pop(), split.size)
             self.notes.setdefault(layout.LONE_SHARDS_KEY, {})[key] = suffix
             return
         can_join = len(present) == split.size and split.dim is not None

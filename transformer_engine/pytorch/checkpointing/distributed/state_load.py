@@ -241,7 +241,7 @@ class StateLoad:
         values = {key: self._value_for(key, flat) for key in self._delivered_keys(flat, read)}
         nodes = list(walk(state_dict))
         live = live_links(nodes)
-        replaced = {
+        replaced: dict[int, object] = {
             id(value): self._own_states[key].clone()
             for key, value in self._unknown.items()
             if key in self._own_states

@@ -205,8 +205,11 @@ def declare_fused_projections(attention: torch.nn.Module) -> None:
         return
     queries = attributes["hidden_size_q"]
     keys = attributes["hidden_size_kv"]
-    shares = {"layernorm_qkv": (queries, keys, keys), "qkv": (queries, keys, keys)}
-    shares["key_value"] = (keys, keys)
+    shares = {
+        "layernorm_qkv": (queries, keys, keys),
+        "qkv": (queries, keys, keys),
+        "key_value": (keys, keys),
+    }
     for name, layer in attention.named_children():
         if name in shares and len(vars(layer)["weight_names"]) == 1:
             vars(layer)[_SECTIONS] = shares[name]
