@@ -37,3 +37,18 @@ def tensor_parallel_model():
     """The model of the checkpoint with tensor-parallel shards."""
     group = torch.distributed.group.WORLD
     return te.Linear(16, 32, parallel_mode="column", tp_group=group, device="cpu")
+
+
+def model_with_every_suffix():
+    """It has a foreign shard, a gated weight, and a bias that is a sum."""
+    group = torch.distributed.group.WORLD
+    split = {"device": "cpu", "tensor_parallel_mode": "row", "tensor_parallel_group": group}
+    model = torch.nn.Sequential(
+        torch.nn.Embedding(4, 16),
+        te.LayerNormMLP(
+            16, 32, activation="swiglu", set_parallel_mode=True, tp_group=group, device="cpu"
+        ),
+        te.ops.Linear(32, 16, **split),
+    )
+    torch.nn.init.normal_(model[2].bias)
+    return model

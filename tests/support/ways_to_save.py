@@ -20,6 +20,9 @@ FORMS = ["dict", "tensor", "pickle"]
 every_form = pytest.mark.parametrize("form", FORMS)
 
 
+needs_safetensors_writer = pytest.mark.skipif(
+    not hasattr(dcp, "HuggingFaceStorageWriter"), reason="It came with PyTorch 2.8"
+)
 HAS_STAGER = hasattr(staging, "DefaultStager")
 
 

@@ -1,7 +1,8 @@
 """Record the keys of ranks on the CPU: PYTHONPATH=../../.. python generate_layout.py FOLDER
 
-Samples are frozen. Those in layout-2/ are from release dcp.4, with torch 2.8. Each NAME/ is a DCP
-checkpoint of two ranks that differ, and NAME-live.pt holds their values.
+Samples are frozen. Those in layout-2/ are from release dcp.4, with torch 2.8, and those in
+layout-3/ from dcp.5, with torch 2.7. Each NAME/ is a DCP checkpoint of two ranks that differ, and
+NAME-live.pt holds their values. The sample "every-suffix" is new in layout 3.
 """
 
 import sys
@@ -13,7 +14,7 @@ from transformer_engine.common.recipe import DelayedScaling
 
 from support.cpu_training import live_values, on_ranks, train
 from support.emulated_kernels import emulated_kernels
-from support.frozen_samples import recorded_model, tensor_parallel_model
+from support.frozen_samples import model_with_every_suffix, recorded_model, tensor_parallel_model
 
 folder = Path(sys.argv[1])
 
@@ -36,7 +37,13 @@ def tensor_parallel(rank):
     return {"weight": model.weight.detach(), **live_values(model)}
 
 
+def every_suffix(rank):
+    model = saved("every-suffix", model_with_every_suffix, rank)
+    return {**dict(model.named_parameters()), **live_values(model)}
+
+
 torch.set_num_threads(1)
 with emulated_kernels():
     torch.save(on_ranks(2, per_rank), folder / "per-rank-live.pt")
     torch.save(on_ranks(2, tensor_parallel), folder / "tensor-parallel-live.pt")
+    torch.save(on_ranks(2, every_suffix), folder / "every-suffix-live.pt")

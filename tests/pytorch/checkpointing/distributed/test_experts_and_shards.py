@@ -16,10 +16,11 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+from torch.testing._internal.two_tensor import TwoTensor
 from transformer_engine.pytorch.checkpointing.distributed.checksums import checksum
 
 from support.cpu_training import assert_same, fp8_warnings, live_values, on_ranks, train
-from support.ways_to_save import SAVES, stripped
+from support.ways_to_save import SAVES, needs_safetensors_writer, stripped
 
 
 def split_layers(group):
@@ -222,6 +223,7 @@ def test_experts_in_saving_processes_under_a_frameworks_planner(tmp_path):
     on_ranks(2, run)
 
 
+@needs_safetensors_writer
 def test_shards_that_a_checkpoint_cannot_hold_are_reported(tmp_path):
     def run(rank):
         pair, alone = dist.new_group([0, 1]), dist.new_group([0])
@@ -429,3 +431,55 @@ def test_a_checksum_notices_any_one_changed_bit(seed):
             changed.view(torch.uint8)[position // 8] ^= 1 << position % 8
             assert checksum(changed) != before
         assert checksum(tensor.roll(1)) != before
+
+
+def test_a_folder_for_each_tensor_parallel_rank_still_works(tmp_path):
+    def run(rank):
+        saved, loaded = (trained(split_layers, dist.group.WORLD, seed) for seed in (rank, 9))
+        dcp.save(state_of(*saved), checkpoint_id=tmp_path / str(rank), no_dist=True)
+        assert_loads(loaded, tmp_path / str(rank), values_of(*saved))
+
+    on_ranks(2, run)
+
+
+def test_a_gated_weight_under_a_planner_that_goes_by_the_key_alone(tmp_path):
+    def gated(group):
+        split = {"set_parallel_mode": True, "tp_group": group, "device": "cpu"}
+        return te.LayerNormMLP(16, 32, activation="swiglu", **split)
+
+    def run(rank):
+        saved, loaded = (trained(gated, dist.group.WORLD, seed) for seed in (rank, 9))
+        dcp.save(state_of(*saved), checkpoint_id=tmp_path, planner=OwnLookup())
+        assert_loads(loaded, tmp_path, values_of(*saved))
+
+    on_ranks(2, run)
+
+
+def test_moments_of_experts_while_the_next_pass_has_gathered_their_weights(tmp_path):
+    def run(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "experts"))["data"]
+        saved, loaded = (trained(experts, None, seed, mesh) for seed in (rank % 2, 9))
+        state, expected = copy.deepcopy(state_of(*saved)), values_of(*saved)
+        saved[0].unshard()
+        dcp.save(state, checkpoint_id=tmp_path)
+        assert_loads(loaded, tmp_path, expected)
+
+    on_ranks(4, run)
+
+
+@pytest.mark.parametrize("build", [split_layers, experts])
+def test_optimizer_state_in_a_tensor_subclass(build, tmp_path):
+    def with_subclass(seed):
+        model, optimizer = trained(build, dist.group.WORLD, seed)
+        for state in optimizer.state.values():
+            state["exp_avg"] = TwoTensor(state["exp_avg"], state["exp_avg_sq"].clone())
+        return state_of(model, optimizer)
+
+    def run(rank):
+        with torch.serialization.safe_globals([TwoTensor]):
+            dcp.save(saved := with_subclass(rank), checkpoint_id=tmp_path)
+            dcp.load(loaded := with_subclass(9), checkpoint_id=tmp_path)
+        moments = [state["optimizer"]["state"][0]["exp_avg"].b for state in (loaded, saved)]
+        assert_same(*moments)
+
+    on_ranks(2, run)

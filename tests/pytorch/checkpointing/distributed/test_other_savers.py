@@ -205,6 +205,13 @@ def test_a_frameworks_planners(saving, loading, tmp_path):
     on_ranks(2, run)
 
 
+def test_what_a_writer_gets_pickles_as_plain_data():
+    (planner := dcp.DefaultSavePlanner()).set_up_planner(train(build()).state_dict())
+    items = planner.finish_plan(planner.create_local_plan()).items
+    torch.save([planner.resolve_data(item) for item in items], file := io.BytesIO())
+    assert len(torch.load(io.BytesIO(file.getvalue()), weights_only=True)) == len(items)
+
+
 def test_a_planner_and_its_class_are_freed(tmp_path):
     def save_and_load(state):
         class Saving(dcp.DefaultSavePlanner):

@@ -41,6 +41,7 @@ from support.ways_to_save import (
     SAVES,
     every_form,
     load_and_warn,
+    needs_safetensors_writer,
     on_its_own_thread,
     save,
     state_of,
@@ -280,6 +281,7 @@ def test_saving_processes_on_a_subgroup_keep_the_ranks_of_the_job(tmp_path):
 
 
 @pytest.mark.parametrize("planner", [dcp.DefaultSavePlanner, te.TESavePlanner])
+@needs_safetensors_writer
 def test_safetensors_open_and_the_save_warns_if_ranks_differ(planner, tmp_path):
     def run(rank):
         counts = []

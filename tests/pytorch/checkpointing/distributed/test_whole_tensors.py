@@ -28,7 +28,7 @@ from support.cpu_training import (
     on_ranks,
     train,
 )
-from support.ways_to_save import SAVES, stripped
+from support.ways_to_save import SAVES, needs_safetensors_writer, stripped
 
 WIDTH = 64
 
@@ -284,9 +284,10 @@ def test_fp8_weights_keep_their_bytes_and_scales(tmp_path):
     on_ranks(2, run)
 
 
+@needs_safetensors_writer
 def test_sharded_safetensors_get_whole_tensors_too(tmp_path):
-    if "save_distributed" not in dcp.HuggingFaceStorageWriter.__init__.__code__.co_varnames:
-        pytest.skip("This PyTorch cannot write sharded safetensors")
+    if torch.__version__ < "2.9":
+        pytest.skip("PyTorch writes sharded safetensors from 2.9 on")
 
     def build(group):
         return te.Linear(16, 32, parallel_mode=group and "column", tp_group=group, device="cpu")

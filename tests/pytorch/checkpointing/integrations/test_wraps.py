@@ -96,6 +96,8 @@ def wrapped():
 def run(rank):
     save(model := train_apart(rank, "reduce_amax=False"), sys.argv[1], te.TESavePlanner())
     assert_comes_back(model, sys.argv[1], planner=te.TELoadPlanner())
+    if not hasattr(dcp, "HuggingFaceStorageWriter"):
+        return
     writer = dcp.HuggingFaceStorageWriter(folder := f"{sys.argv[1]}/safetensors")
     planner = te.TESavePlanner(dedup_save_to_lowest_rank=True)
     with fp8_warnings() as warned:

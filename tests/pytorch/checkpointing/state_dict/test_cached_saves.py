@@ -34,6 +34,7 @@ from support.ways_to_save import (
     FORMS,
     SAVES,
     every_form,
+    needs_safetensors_writer,
     on_its_own_thread,
     resumed_values,
     state_of,
@@ -217,6 +218,7 @@ def test_a_run_that_loads_nothing_is_quiet(tmp_path):
 
 @every_form
 @pytest.mark.parametrize("save", [dcp.save, lambda *a, **k: dcp.async_save(*a, **k).result()])
+@needs_safetensors_writer
 def test_dcp_writes_every_form_as_safetensors(save, form, tmp_path):
     source, target = train(build()), build()
     save(state_of(source, form), storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path)))

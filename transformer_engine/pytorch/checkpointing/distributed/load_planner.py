@@ -25,7 +25,7 @@ from ..state_dict.walker import walk
 from . import megatron
 from .extension import Extension
 from .roles import Roles
-from .sources import Sources, View, check_shards_taken, write_sum
+from .sources import ShardsTaken, Sources, View, check_shards_taken, write_sum
 from .state_load import StateLoad
 from .weight_load import WeightLoad
 
@@ -35,7 +35,7 @@ class _Report:
     """What a rank and the coordinator tell each other in the `planner_data` of a plan."""
 
     rank: int
-    shards_taken: dict[str, int]
+    shards_taken: ShardsTaken
     # The coordinator's answer: the ranks that take part in this load, or None for all of them.
     ranks: Collection[int] | None = None
 
@@ -76,13 +76,7 @@ class Load(Extension):
     def create_local_plan(self) -> LoadPlan:
         """The planner's own plan, with what else has to be read."""
         planner = self.planner
-        if _has_own_plan(planner):
-            # It may compare the sizes itself, and never call the default method.
-            flat = self._states.users_values(planner.state_dict)
-            self._put(self._states.buffers_for(flat, planner.metadata.state_dict_metadata))
-        plan = self.inner["create_local_plan"]()
-        if self._sources is None:
-            plan = self._planned_again(plan)
+        plan = self._planners_own_plan()
         assert self._sources is not None
         items = [*plan.items, *self._further_items()]
         self._weights = WeightLoad(planner.state_dict, planner.metadata)
@@ -96,13 +90,32 @@ class Load(Extension):
             plan = dataclasses.replace(plan, planner_data=report)
         return plan
 
+    def _planners_own_plan(self) -> LoadPlan:
+        """Most planners call the default method, and so `plan`. One that does not is asked again.
+
+        Its first attempt has seen the real metadata, and may have failed on one of our keys.
+        """
+        create = self.inner["create_local_plan"]
+        try:
+            plan = create()
+        except (KeyError, RuntimeError, ValueError):
+            if self._sources is not None or not (views := self._views()):
+                raise
+            return self._plan_with(views, create)
+        if self._sources is None and (views := self._views()):
+            return self._plan_with(views, create)
+        return plan
+
     def plan(self, create: Callable[[], LoadPlan]) -> LoadPlan:
-        """Have a function plan from metadata in which each key has what is meant for this rank."""
+        """Called in place of the default planner's `create_local_plan`, which is `create`."""
         if self._sources is not None:
             return create()
+        return self._plan_with(self._views(), create)
+
+    def _plan_with(self, views: dict[str, View], create: Callable[[], LoadPlan]) -> LoadPlan:
+        """Have a function plan from metadata in which each key has what is meant for this rank."""
         planner = self.planner
         metadata: Metadata = planner.metadata
-        views = self._views()
         shown = {key: view.metadata for key, view in views.items()}
         stored = {**metadata.state_dict_metadata, **shown}
         planner.metadata = dataclasses.replace(metadata, state_dict_metadata=stored)
@@ -132,21 +145,7 @@ class Load(Extension):
             if key not in buffers and (view := sources.view_for(key, value)):
                 views[key] = view
         views.update(sources.views_of_whole_sums())
-        self._viewed_keys = views.keys()
         return views
-
-    def _planned_again(self, plan: LoadPlan) -> LoadPlan:
-        """Replace the items for our keys in a plan that the default method had no part in."""
-        planner = self.planner
-        planned = {item.dest_index.fqn for item in plan.items}
-
-        def create() -> LoadPlan:
-            flat = {key: planner.state_dict[key] for key in self._viewed_keys if key in planned}
-            return create_default_local_load_plan(flat, planner.metadata)
-
-        ours = self.plan(create).items
-        others = [item for item in plan.items if item.dest_index.fqn not in self._viewed_keys]
-        return dataclasses.replace(plan, items=[*others, *ours])
 
     def _further_items(self) -> list[ReadItem]:
         """Those for other ranks' copies of a state, and for the terms of a sum."""
@@ -157,6 +156,8 @@ class Load(Extension):
             self._terms[key] = [torch.empty_like(flat[key]) for _ in terms]
             buffers.update(zip(terms, self._terms[key]))
         self._put(buffers)
+        if buffers:
+            self.planner.mappings = {key: (key,) for key in buffers} | self.planner.mappings
         return create_default_local_load_plan(buffers, self.planner.metadata).items
 
     def _put(self, buffers: dict[str, torch.Tensor]) -> None:
@@ -268,11 +269,6 @@ class Load(Extension):
         self.detach()
         layers, state_comes_later = self._deliver()
         self._weights.finish(layers, state_comes_later, self._ranks, self._has_joined_chunks)
-
-
-def _has_own_plan(planner: DefaultLoadPlanner) -> bool:
-    defaults = DefaultLoadPlanner.create_local_plan, TELoadPlanner.create_local_plan
-    return type(planner).create_local_plan not in defaults
 
 
 def _holds_entries(value: object) -> bool:

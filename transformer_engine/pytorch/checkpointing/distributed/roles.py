@@ -26,7 +26,7 @@ from ..layers.fp8_weights import address, local
 from ..layers.layer_state import living_layers
 from ..layers.tensor_parallel import Group, Split, largest_group, living_splits, splits_of
 from ..state_dict.entry import USUAL_ORIGIN, Origin
-from ..state_dict.saving import latest_prefixes
+from ..state_dict.saving import appearances
 
 FlatStateDict = Mapping[str, object]
 # For each key of a weight of ours or of its optimizer state: how it is split, if it is.
@@ -57,7 +57,10 @@ class Roles:
 
     rank: int
     world_size: int
-    states: dict[str, Origin] = dataclasses.field(default_factory=dict)
+    # The keys of entries, and of any other FP8 state.
+    states: list[str] = dataclasses.field(default_factory=list)
+    # Those that hold a subclass's state, each with whether its layer is tensor-parallel.
+    custom_states: dict[str, bool] = dataclasses.field(default_factory=dict)
     weights: Weights = dataclasses.field(default_factory=dict)
     # The tensor-parallel group of the model in the state dict, or else of any in this process.
     group: Group | None = None
@@ -70,11 +73,14 @@ class Roles:
         roles = cls(this_rank(), ranks_in_job())
         if roles.world_size == 1:
             return roles
-        origins = {key: origin_of(key, value) for key, value in flat.items()}
-        roles.states = {key: origin for key, origin in origins.items() if origin is not None}
-        weights = _Search(flat, roles.states).weights()
+        origins = {key: origin for key, value in flat.items() if (origin := origin_of(key, value))}
+        roles.states = list(origins)
+        for key, origin in origins.items():
+            if not origin.is_only_fp8_state:
+                roles.custom_states[key] = bool(origin.splits)
+        weights = _Search(flat, origins).weights()
         roles.weights = {key: _if_shard(flat[key], split) for key, split in weights.items()}
-        splits = [split for origin in roles.states.values() for split in origin.splits.values()]
+        splits = [split for origin in origins.values() for split in origin.splits.values()]
         group = largest_group([*splits, *filter(None, weights.values())])
         roles.tensor_parallel_size = group.size if group else 1
         roles.group = group or largest_group(living_splits())
@@ -82,9 +88,12 @@ class Roles:
 
     def renamed(self, names: Mapping[str, str]) -> Roles:
         """The roles of a state dict that has the same values under other keys."""
-        states = {names.get(key, key): origin for key, origin in self.states.items()}
-        weights = {names.get(key, key): split for key, split in self.weights.items()}
-        return dataclasses.replace(self, states=states, weights=weights)
+        return dataclasses.replace(
+            self,
+            states=[names[key] for key in self.states],
+            custom_states={names[key]: is_split for key, is_split in self.custom_states.items()},
+            weights={names[key]: split for key, split in self.weights.items()},
+        )
 
 
 def origin_of(key: str, value: object) -> Origin | None:
@@ -93,7 +102,7 @@ def origin_of(key: str, value: object) -> Origin | None:
         return getattr(value[1], "te_origin", USUAL_ORIGIN)
     if not isinstance(value, torch.Tensor):
         return None
-    if (origin := vars(value).get("te_origin")) is not None:
+    if isinstance(origin := vars(value).get("te_origin"), Origin):
         return origin
     # A stager or a file leaves only the bytes.
     is_bytes = type(value) is torch.Tensor and value.dtype == torch.uint8 and value.dim() == 1
@@ -164,13 +173,14 @@ class _Search:
 
     def _add_layer(self, layer: torch.nn.Module) -> None:
         splits = splits_of(layer)
-        prefix = latest_prefixes.get(layer)
+        appearance = appearances.get(layer)
         for name, weight in layer.named_parameters():
             parameter = _Parameter(weight.shape, splits.get(name))
             self._by_identity[id(weight)] = parameter
             self._by_address[address(weight)] = parameter
-            if prefix is not None:
-                self._names.add(_WRAPPERS.sub("", prefix + name))
+            if appearance and name in appearance.parameters:
+                self._by_identity.setdefault(appearance.parameters[name], parameter)
+                self._names.add(_WRAPPERS.sub("", appearance.prefix + name))
         self._by_address.pop(0, None)
 
     def weights(self) -> Weights:
@@ -241,15 +251,15 @@ class _Search:
 
         Several optimizers may have groups of those sizes. The latest to give a state dict is first.
         """
-        lists = (self._flat.get(f"{prefix}param_groups.{n}.params") for n in itertools.count())
-        groups = list(itertools.takewhile(lambda labels: isinstance(labels, list), lists))
-        sizes = [len(labels) for labels in groups]  # type: ignore[arg-type]
-        labels = [str(label) for labels in groups for label in labels]  # type: ignore[attr-defined]
+        groups: list[list[str]] = []
+        for number in itertools.count():
+            group = self._flat.get(f"{prefix}param_groups.{number}.params")
+            if not isinstance(group, list):
+                break
+            groups.append([str(label) for label in group])
+        labels = list(itertools.chain.from_iterable(groups))
         by_label: dict[str, list[_Parameter]] = {}
-        for optimizer in reversed(list(_optimizers.values())):
-            if [len(group["params"]) for group in optimizer.param_groups] != sizes:
-                continue
-            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        for weights in _parameters_of_optimizers([len(group) for group in groups]):
             for label, weight in zip(labels, weights):
                 candidates = by_label.setdefault(label, [])
                 if id(weight) in self._by_identity:
@@ -265,6 +275,16 @@ class _Search:
             for name in _endings(key):
                 by_label.setdefault(name, [parameter] if key in weights else [])
         return by_label
+
+
+def _parameters_of_optimizers(sizes: list[int]) -> Iterator[list[torch.Tensor]]:
+    """Those of each optimizer whose groups have these sizes, the latest optimizer first."""
+    # This is a copy, as optimizers may be noted beside the thread of an `async_save`.
+    for reference in reversed(_optimizers.valuerefs()):
+        if (optimizer := reference()) is not None:
+            groups = [group["params"] for group in optimizer.param_groups]
+            if [len(group) for group in groups] == sizes:
+                yield list(itertools.chain.from_iterable(groups))
 
 
 def _endings(key: str) -> Iterator[str]:

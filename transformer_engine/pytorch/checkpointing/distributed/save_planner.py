@@ -137,9 +137,11 @@ class Save(Extension):
         flat = self.planner.state_dict
         report = Report(roles.rank, roles.world_size, self._circumstances.storage, roles.group)
         keys = [key for key in dict.fromkeys(item.index.fqn for item in plan.items) if key in flat]
+        all_states = set(roles.states)
+        states = [key for key in keys if key in all_states]
         for key in keys:
-            self._compare(key, flat[key], report)
-        states = [key for key in keys if key in roles.states]
+            if key not in all_states or key in roles.custom_states:
+                self._compare(key, flat[key], report)
         if _any_may_differ([flat[key] for key in states], roles):
             report.state_keys = set(states)
             self._packed = self._rank_states(states)
@@ -149,12 +151,10 @@ class Save(Extension):
     def _compare(self, key: str, value: object, report: Report) -> None:
         """Add a value's checksum to the report, if other ranks may have another under its key."""
         roles = self._roles
-        if key in roles.states and roles.states[key].is_only_fp8_state:
-            return
         if key not in roles.weights and roles.group is None:
             return
         if not isinstance(value, torch.Tensor):
-            if key in roles.states and roles.states[key].splits and roles.group:
+            if roles.custom_states.get(key) and roles.group:
                 # What a subclass adds to the dict form cannot be compared, and may be a shard.
                 report.others.setdefault(roles.rank, {})[key] = roles.group.rank
             return
@@ -181,7 +181,8 @@ class Save(Extension):
         storage = self._circumstances.storage
         if storage is Storage.SAFETENSORS:
             return False
-        if storage is Storage.SHARDED_SAFETENSORS and len(split.sections) > 1:
+        takes_one_chunk = storage is Storage.SHARDED_SAFETENSORS or _has_own_lookup(self.planner)
+        if takes_one_chunk and len(split.sections) > 1:
             return False
         shard = local(tensor)
         return type(shard) in (torch.Tensor, torch.nn.Parameter) or is_quantized(shard)
@@ -257,7 +258,7 @@ class Save(Extension):
 
     def _planned_rank_states(self, stored: str, size: torch.Size | None) -> torch.Tensor:
         if not self._packed:
-            self._packed = self._rank_states(list(self._roles.states))
+            self._packed = self._rank_states(self._roles.states)
         for item, content in self._packed:
             if item.key == stored and content.shape == size:
                 return content
@@ -265,6 +266,12 @@ class Save(Extension):
             f"Cannot save {stored!r}: the FP8 state has changed its size since the saver made the"
             " plan that it uses again. Turn its cache of plans off."
         )
+
+
+def _has_own_lookup(planner: DefaultSavePlanner) -> bool:
+    """Such a planner may go by the key alone, and give a whole shard for each of its chunks."""
+    names = "resolve_data", "lookup_object"
+    return any(getattr(type(planner), n) is not getattr(DefaultSavePlanner, n) for n in names)
 
 
 def _any_may_differ(states: list[object], roles: Roles) -> bool:
@@ -354,10 +361,8 @@ def _coordinate(
 ) -> GlobalPlan:
     sent, reports = _without_reports(all_plans)
     has_cache = getattr(planner, "_enable_plan_caching", False)
-    earlier_plans, earlier_changes = _cached.get(
-        getattr(planner, "_cached_plans_key", ""), ([], [])
-    )
-    if not has_cache or len(earlier_plans) != len(sent):
+    earlier_plans, earlier_changes = _latest_save(planner) if has_cache else ([], [])
+    if len(earlier_plans) != len(sent):
         earlier_plans = sent
         earlier_changes = [Changes()] * len(sent)
     whole = [new if new.usable else old for new, old in zip(sent, earlier_plans)]
@@ -373,6 +378,13 @@ def _coordinate(
     if has_cache:
         _cached[planner._cached_plans_key] = whole, decision.changes
     return plans, metadata
+
+
+def _latest_save(planner: Any) -> tuple[list[SavePlan], list[Changes]]:
+    key = planner._cached_plans_key
+    # The process of an `async_save` may have saved before it imported Transformer Engine.
+    unchanged = planner._cached_all_plans.get(key, [])
+    return _cached.get(key, (unchanged, [Changes()] * len(unchanged)))
 
 
 def _without_reports(all_plans: list[SavePlan]) -> tuple[list[SavePlan], dict[int, Report]]:

@@ -27,6 +27,10 @@ from ..state_dict.joined_files import shard_for
 from ..warnings import OTHER_RANKS, warn_once
 from .roles import Roles
 
+# The stored tensors that a rank reads as its whole shard, with its place in its group. They go by
+# their checkpoint and their key, as each rank of a group may load from a folder of its own.
+ShardsTaken = dict[tuple[str | None, str], int]
+
 
 @dataclasses.dataclass
 class View:
@@ -74,8 +78,8 @@ class Sources:
         self.layout = Layout.read(self.stored, metadata.planner_data)
         self.roles = roles
         self.load = load
-        # The stored tensors that are read as one rank's whole shard, each with that rank's place.
-        self.shards_taken: dict[str, int] = {}
+        self.shards_taken: ShardsTaken = {}
+        self._save_id = metadata.storage_meta.save_id if metadata.storage_meta else None
         # For each key that is summed anew: the stored terms that fall to this rank.
         self.terms: dict[str, list[str]] = {}
         self._whole_sums: list[str] = []
@@ -144,7 +148,7 @@ class Sources:
         has_been_compared = key in self.layout.shards or key in self.layout.copies
         # A bias may be the same on every rank, and is never lost without its weight.
         if value.dim() > 1 and not (has_been_compared and is_for_this_job):
-            self.shards_taken[key] = split.group.rank
+            self.shards_taken[self._save_id, key] = split.group.rank
 
     def _view_of_terms(self, key: str, split: Split | None) -> View:
         terms = self.layout.terms[key]
@@ -220,12 +224,12 @@ def _missing_shard(key: str, suffix: str) -> ExtraStateError:
     )
 
 
-def check_shards_taken(by_rank: list[dict[str, int]]) -> None:
+def check_shards_taken(by_rank: list[ShardsTaken]) -> None:
     """Called on the coordinator: refuse to give one stored shard to two ranks of a group."""
-    places: dict[str, int] = {}
+    places: ShardsTaken = {}
     for taken in by_rank:
-        for key, place in taken.items():
-            if places.setdefault(key, place) != place:
+        for (save_id, key), place in taken.items():
+            if places.setdefault((save_id, key), place) != place:
                 raise ExtraStateError(
                     f"Cannot load {key!r}: the checkpoint holds one tensor-parallel shard of it,"
                     " which would go to every rank of the group. Stock Transformer Engine loses"

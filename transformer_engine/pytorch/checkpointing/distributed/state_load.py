@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import io
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -60,8 +60,6 @@ class StateLoad:
 
     def __init__(self, flat: FlatStateDict) -> None:
         self._by_first_key = {k: v for k, v in flat.items() if origin_of(k, v) is not None}
-        # By the identity of each buffer: that buffer, and the user's value that it stands for.
-        self._buffers: dict[int, tuple[torch.Tensor, object]] = {}
         self._targets: dict[str, _Target] = {}
         # Bytes under an `_extra_state` key, which a user may have put in an entry's place.
         self._unknown: dict[str, torch.Tensor] = {}
@@ -75,28 +73,16 @@ class StateLoad:
         self._is_same_job = True
 
     def users_values(self, flat: FlatStateDict) -> dict[str, object]:
-        """A flat state dict with the user's own values wherever a buffer has taken their place.
+        """A flat state dict with the user's own values wherever a planner has put others.
 
-        The usual workaround for stock is a planner that puts buffers of the saved sizes there.
+        The usual workaround for stock is a planner that puts buffers of the saved sizes into it.
         """
         values = dict(flat)
         for key, value in flat.items():
-            if id(value) in self._buffers:
-                values[key] = self._buffers[id(value)][1]
-            elif key in self._by_first_key and origin_of(key, value) is None:
+            if key in self._by_first_key and origin_of(key, value) is None:
                 if isinstance(value, io.BytesIO) or _is_bytes(value):
                     values[key] = self._by_first_key[key]
         return values
-
-    def buffers_for(
-        self, flat: FlatStateDict, stored: Mapping[str, STORAGE_TYPES]
-    ) -> dict[str, torch.Tensor]:
-        """A buffer for each state that is stored as a tensor under its own key."""
-        return {
-            key: self._buffer_for(value, key, stored[key])
-            for key, value in flat.items()
-            if isinstance(stored.get(key), TensorStorageMetadata) and origin_of(key, value)
-        }
 
     def plan(
         self, flat: FlatStateDict, sources: Sources, fills_empty_entries: bool
@@ -133,7 +119,7 @@ class StateLoad:
             self._copies.update(dict.fromkeys(keys[:-1], key))
             source = keys[-1] if keys else key
             stored = sources.stored[source] if keys else _NOTHING
-            buffers[key] = self._buffer_for(value, source, stored)
+            buffers[key] = _buffer_for_state(source, stored)
             views[key] = View(_readable(stored), source)
         self._plan_rank_states()
         return buffers, views
@@ -159,14 +145,6 @@ class StateLoad:
         elif self._targets:
             for keys in layout.rank_states.values():
                 self._copies.update(dict.fromkeys(keys))
-
-    def _buffer_for(self, value: object, key: str, stored: STORAGE_TYPES) -> torch.Tensor:
-        with _naming(key):
-            if isinstance(stored, TensorStorageMetadata):
-                check_size(stored.size.numel())
-            buffer = _buffer(stored)
-        self._buffers[id(buffer)] = buffer, value
-        return buffer
 
     def copies_to_read(self) -> dict[str, torch.Tensor]:
         """Buffers for what has to be read beside the state dict's own keys, by its stored key."""
@@ -352,6 +330,13 @@ def _is_decodable(value: object) -> bool:
     except ExtraStateError:
         return False
     return True
+
+
+def _buffer_for_state(key: str, stored: STORAGE_TYPES) -> torch.Tensor:
+    with _naming(key):
+        if isinstance(stored, TensorStorageMetadata):
+            check_size(stored.size.numel())
+        return _buffer(stored)
 
 
 def _buffer(stored: STORAGE_TYPES) -> torch.Tensor:

@@ -40,6 +40,10 @@ class Origin:
     def __deepcopy__(self, memo: dict[int, object]) -> Origin:
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A writer may pickle a tensor with its attributes, and a file must need no class of ours.
+        return OrderedDict, ()
+
 
 USUAL_ORIGIN = Origin()
 

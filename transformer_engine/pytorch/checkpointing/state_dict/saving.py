@@ -7,14 +7,14 @@ import pickle
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
 from ...export import is_in_onnx_export_mode
 from ..format.forms import chosen_format, is_native, is_tensor_form, to_tensor
 from ..format.layout import EXTRA_STATE
-from ..format.state import ALL_KEYS, FP8State, Values
+from ..format.state import ALL_KEYS, FP8State, Values, ranks_in_job
 from ..layers.layer_state import Layer, LayerState, cached_by_class
 from ..layers.tensor_parallel import splits_of
 from .entry import USUAL_ORIGIN, DictEntry, Entry, Origin, link_of
@@ -25,8 +25,18 @@ StateDict = dict[str, Any]
 _METHODS = ("get_extra_state", "set_extra_state")
 # What `get_extra_state` has last returned. Its bytes cannot tell an empty state from a subclass's.
 _latest_result: contextvars.ContextVar[object] = contextvars.ContextVar("result", default=None)
-# The prefix of each layer's keys in its latest state dict, which names its weights in copies too.
-latest_prefixes: weakref.WeakKeyDictionary[Layer, str] = weakref.WeakKeyDictionary()
+
+
+class Appearance(NamedTuple):
+    """How a layer stood in its latest state dict."""
+
+    # That of its keys, which names its weights in copies too.
+    prefix: str
+    # The `id` of each parameter by its name. FSDP2 puts others in their place during a pass.
+    parameters: dict[str, int]
+
+
+appearances: weakref.WeakKeyDictionary[Layer, Appearance] = weakref.WeakKeyDictionary()
 
 
 def has_custom_extra_state(module: Layer) -> bool:
@@ -77,7 +87,9 @@ def add_entry(layer: LayerState, state_dict: StateDict, prefix: str) -> None:
     for prepare in before_entries:
         prepare()
     key = prefix + EXTRA_STATE
-    latest_prefixes[layer.module] = prefix
+    if ranks_in_job() > 1:
+        parameters = {name: id(weight) for name, weight in layer.module.named_parameters()}
+        appearances[layer.module] = Appearance(prefix, parameters)
     if key not in state_dict or is_in_onnx_export_mode():
         return
     state_dict[key] = _with_entries(state_dict[key], layer, state_dict, prefix)
