@@ -261,7 +261,7 @@ def test_an_entry_that_a_reader_leaves_unread_is_not_silent(tmp_path):
 
     dcp.load(state := (model := build()).state_dict(), checkpoint_id=tmp_path, planner=Skipping())
     model.load_state_dict(state)
-    with pytest.warns(UserWarning, match="without FP8 state"):
+    with pytest.warns(te.InexactResumeWarning, match="without FP8 state"):
         train(model)
 
 

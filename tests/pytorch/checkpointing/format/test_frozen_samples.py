@@ -83,7 +83,7 @@ def test_a_pickle_that_names_a_function_loads_only_with_the_opt_in(in_bytes_io, 
     assert_same(live_values(model), torch.load(DATA / "stock-2.21/delayed/live.pt"))
 
 
-@pytest.mark.parametrize("sample", ["format-1", "dcp.3", "layout-2"])
+@pytest.mark.parametrize("sample", ["format-1", "dcp.3", "layout-2", "layout-3"])
 def test_each_rank_gets_its_own_state(sample):
     def run(rank):
         values, warned = load_and_warn(recorded_model(), DATA / sample / "per-rank")
@@ -93,12 +93,13 @@ def test_each_rank_gets_its_own_state(sample):
     assert_same(on_ranks(2, run), torch.load(DATA / sample / "per-rank-live.pt"))
 
 
-def test_each_tensor_parallel_rank_gets_its_own_shard():
+@pytest.mark.parametrize("sample", ["layout-2", "layout-3"])
+def test_each_tensor_parallel_rank_gets_its_own_shard(sample):
     def run(rank):
-        model = dcp_load(tensor_parallel_model(), DATA / "layout-2/tensor-parallel")
+        model = dcp_load(tensor_parallel_model(), DATA / sample / "tensor-parallel")
         return {"weight": model.weight.detach(), **live_values(model)}
 
-    assert_same(on_ranks(2, run), torch.load(DATA / "layout-2/tensor-parallel-live.pt"))
+    assert_same(on_ranks(2, run), torch.load(DATA / sample / "tensor-parallel-live.pt"))
 
 
 def test_a_torch_save_file_from_stock():

@@ -27,7 +27,7 @@ from ..format.layout import EXTRA_STATE
 from ..format.state import ALL_KEYS, ExtraStateError, check_size, damaged
 from ..layers.fp8_weights import address
 from ..layers.layer_state import Layer, living_layers
-from ..state_dict.entry import DictEntry, Entry, entry_in, live_links
+from ..state_dict.entry import DictEntry, Entry, Outcome, entry_in, live_links
 from ..state_dict.joined_files import merged_state
 from ..state_dict.link import Link, first_parameter
 from ..state_dict.saving import has_custom_extra_state
@@ -112,9 +112,9 @@ class StateLoad:
             if not keys and not origin.is_optional:
                 # The planner reports the missing key.
                 continue
-            if is_empty and isinstance(value, Entry):
+            if is_empty and keys and isinstance(value, Entry):
                 # Should no reader fill it, the layer must not take it for a state from step 0.
-                value.is_absent = True
+                value.outcome = Outcome.UNREAD
             self._targets[key] = _Target(value, keys)
             self._copies.update(dict.fromkeys(keys[:-1], key))
             source = keys[-1] if keys else key
@@ -283,7 +283,7 @@ def _write(target: object, value: object, link: Link | None) -> bool:
     entry = entry_in(target)
     if value is None:
         if entry is not None:
-            entry.is_absent = True
+            entry.outcome = Outcome.ABSENT
         return True
     if entry is None:
         return False

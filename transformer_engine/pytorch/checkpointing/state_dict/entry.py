@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import copy
 import dataclasses
+import enum
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -47,6 +48,18 @@ class Origin:
 
 USUAL_ORIGIN = Origin()
 
+
+class Outcome(enum.Enum):
+    """What the latest DCP load has made of an entry."""
+
+    # It holds the state that was taken, or the one that has been read.
+    PRESENT = enum.auto()
+    # The checkpoint has no state for it.
+    ABSENT = enum.auto()
+    # The checkpoint has one, and the load has left it empty.
+    UNREAD = enum.auto()
+
+
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _COPYING = ("clone", "cpu", "to")
 _READING = (*_COPYING, "copy_", "data_ptr", "numpy")
@@ -61,8 +74,7 @@ class Entry(Tensor):
     link: Link | None = None
     # A stager may put this attribute on a plain tensor, so its name says whose it is.
     te_origin = USUAL_ORIGIN
-    # Whether DCP was to read it, and has not.
-    is_absent = False
+    outcome = Outcome.PRESENT
 
     @classmethod
     def __torch_function__(
@@ -148,7 +160,7 @@ class Entry(Tensor):
                 self.copy_(content)
             else:
                 self.data = content.to(self.device, torch.uint8, copy=True)
-        self.is_absent = False
+        self.outcome = Outcome.PRESENT
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _for_file(self).__reduce_ex__(protocol)
@@ -165,7 +177,7 @@ class DictEntry(dict):
 
     link: Link | None = None
     te_origin = USUAL_ORIGIN
-    is_absent = False
+    outcome = Outcome.PRESENT
 
     def plain(self) -> Values:
         """An ordinary dict. `weights_only=True` admits no call of `dict` itself."""
@@ -175,7 +187,7 @@ class DictEntry(dict):
         """Take other items. The layer is not told."""
         self.clear()
         self.update(content)
-        self.is_absent = False
+        self.outcome = Outcome.PRESENT
 
     def __deepcopy__(self, memo: dict[int, object]) -> DictEntry:
         if link := link_of(self):

@@ -10,7 +10,7 @@ from ..format.layout import EXTRA_STATE
 from ..job import Load, current_job
 from ..layers.fp8_weights import share_current_scales
 from ..layers.layer_state import LayerState
-from .entry import entry_in, is_sync, link_of
+from .entry import Outcome, entry_in, is_sync, link_of
 from .joined_files import choose_values
 from .saving import StateDict, has_custom_extra_state
 
@@ -19,7 +19,7 @@ def set_extra_state(layer: LayerState, value: object) -> None:
     """Check a saved state in any form, and apply it to a layer."""
     link = link_of(value)
     if _is_absent(value):
-        layer.note_load_without_state()
+        layer.note_load_without_state(Load(has_weights=True, is_resume=_is_unread(value)))
     elif link and link.module() is layer.module:
         layer.load_own_entry(value)
     elif value is not None:
@@ -29,8 +29,13 @@ def set_extra_state(layer: LayerState, value: object) -> None:
 def _is_absent(value: object) -> bool:
     """Whether a value is what DCP leaves for a key that a checkpoint lacks, or of as little use."""
     if (entry := entry_in(value)) is not None:
-        return entry.is_absent
+        return entry.outcome is not Outcome.PRESENT
     return type(value).__name__ == "_EXTRA_STATE" or is_average(value)
+
+
+def _is_unread(value: object) -> bool:
+    entry = entry_in(value)
+    return entry is not None and entry.outcome is Outcome.UNREAD
 
 
 @contextlib.contextmanager
@@ -90,6 +95,7 @@ def _load_state(
         after_weights.callback(state_dict.__setitem__, key, state_dict.pop(key))
 
     if not has_state:
+        load.is_resume |= _is_unread(value)
         _note_no_state(layer, load)
     elif not is_left_to_pytorch or layer.has_fp8_weights():
         module.set_extra_state(value)
