@@ -41,12 +41,14 @@ from ...common.recipe import Recipe
 from ..distributed import is_fp8_activation_recompute_enabled
 from ..jit import no_torch_dynamo
 from ..quantization import FP8GlobalStateManager
+from .integrations.pytorch import wrap_imported_libraries
 from .job import counts, current_job
 from .layers import copies, idle_weights, lost_ranks, passes
 from .layers.copies import add_records, attributes_for_copy
 from .layers.fp8_weights import renew_transpose
 from .layers.fsdp_shards import settle_shards
 from .layers.graphs import before_graph_capture
+from .layers.layer_state import LayerState
 from .layers.module_state import ModuleState
 from .layers.moments import load_moment
 from .layers.op_state import OperationState
@@ -57,8 +59,9 @@ from .scale_updates import evaluation, roster
 from .scale_updates.buffers import offer_packed_buffers
 from .scale_updates.places import Group
 from .scale_updates.registration import after_registration
+from .state_dict import saving
 from .state_dict.loading import set_extra_state, state_first
-from .state_dict.saving import add_entry, get_extra_state
+from .state_dict.saving import get_extra_state
 
 __all__ = [
     "ModuleState",
@@ -96,6 +99,13 @@ __all__ = [
 def allocate(layer: Layer) -> None:
     """Build provisional buffers, if the layer is being constructed under delayed scaling."""
     passes.allocate(layer._fp8_state())
+
+
+def add_entry(layer: LayerState, state_dict: saving.StateDict, prefix: str) -> None:
+    """Called when PyTorch has put a layer's weights and extra state into a state dict."""
+    # A library may be imported after us, but it takes a state dict before it loads one.
+    wrap_imported_libraries()
+    saving.add_entry(layer, state_dict, prefix)
 
 
 def restore_copy(layer: Layer) -> Records:

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint import DefaultLoadPlanner
 from ..format.forms import decode, no_state
 from ..format.layout import EXTRA_STATE
 from ..format.state import ExtraStateError
-from ..state_dict.entry import Entry
+from ..state_dict.entry import Entry, Outcome
 
 _STATE_KEY = re.compile(rf"(^|\.){EXTRA_STATE}\d*/shard_[\d.]+_[\d.]+$")
 
@@ -55,5 +55,5 @@ def _count_fp8_states(serialized: io.BytesIO) -> int:
 
 def _absent_entry() -> Entry:
     entry = no_state().as_subclass(Entry)
-    entry.is_absent = True
+    entry.outcome = Outcome.ABSENT
     return entry

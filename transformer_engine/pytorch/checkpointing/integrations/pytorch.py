@@ -40,7 +40,7 @@ from ..format.state import ranks_in_job
 from ..layers.layer_state import is_layer
 from ..state_dict import pytrees
 from ..state_dict.entry import FileInProgress
-from ..state_dict.saving import before_entries, has_custom_extra_state
+from ..state_dict.saving import has_custom_extra_state
 from ..state_dict.walker import edited, walk
 from . import extra_passes, optimizers, torch_checkpointing
 
@@ -84,9 +84,14 @@ def use_dcp_planners() -> None:
     _wrap(torch.serialization, "_save", _torch_save)
     _wrap(schedules.PipelineScheduleSingle, "_initialize_stage", _find_shapes)
     _wrap(schedules.PipelineScheduleMulti, "_initialize_stages", _find_shapes)
-    before_entries.append(torch_checkpointing.extend_if_imported)
     _pair_entries_with_tensors()
     optimizers.watch_optimizer_steps()
+
+
+def wrap_imported_libraries() -> None:
+    """Extend the other checkpointing libraries that the job has imported, if PyTorch is wrapped."""
+    if use_dcp_planners.cache_info().currsize:
+        torch_checkpointing.extend_if_imported()
 
 
 def _wrap(owner: object, name: str, around: Callable[[Original, Arguments], object]) -> None:

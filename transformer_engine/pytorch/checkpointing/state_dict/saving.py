@@ -6,7 +6,6 @@ import contextvars
 import pickle
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -78,14 +77,8 @@ def get_extra_state(layer: LayerState) -> Values | torch.Tensor:
     return result
 
 
-# Called before each entry is made, so that a library which the job has imported can be extended.
-before_entries: list[Callable[[], None]] = []
-
-
 def add_entry(layer: LayerState, state_dict: StateDict, prefix: str) -> None:
     """Make an entry of the extra state that PyTorch has just put into a state dict."""
-    for prepare in before_entries:
-        prepare()
     key = prefix + EXTRA_STATE
     if ranks_in_job() > 1:
         parameters = {name: id(weight) for name, weight in layer.module.named_parameters()}
