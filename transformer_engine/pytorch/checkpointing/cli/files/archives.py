@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import struct
 import zipfile
-from typing import TYPE_CHECKING
+import zlib
 
 import numpy as np
 import torch
@@ -14,9 +14,6 @@ from ...format.unpickling import Archive
 from ..content.stored import FileRange, Source
 from ..errors import damaged_file, is_from_the_system
 from ..locations import Location, block_bytes, read_range
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 # What a member starts with: a signature, and the lengths of its name and of its padding.
 _MEMBER_HEADER = struct.Struct("<4s22xHH")
@@ -62,15 +59,10 @@ class _Window(io.RawIOBase):
         self.position = max(0, origins[whence] + offset)
         return self.position
 
-    def readall(self) -> bytes:
-        return self.read(max(0, self.length - self.position)) or b""
-
-    def readinto(self, buffer: WriteableBuffer) -> int:
-        view = memoryview(buffer)
-        data = self.read_at(self.position, len(view))
-        view[: len(data)] = data
+    def read(self, size: int = -1) -> bytes:
+        data = self.read_at(self.position, self.length if size < 0 else size)
         self.position += len(data)
-        return len(data)
+        return data
 
 
 class TorchArchive(Archive):
@@ -81,6 +73,34 @@ class TorchArchive(Archive):
         super().__init__(self.window)  # type: ignore[arg-type]
         # Many tensors may be views of one buffer, so the last such member is kept.
         self.kept: dict[str, torch.Tensor] = {}
+
+    def place_of(self, name: str) -> FileRange | None:
+        """Where a member lies in the file, unless it has to be unpacked."""
+        info = self.members[name]
+        # torch.save compresses nothing, but torch.load reads a file that was zipped anew.
+        if info.compress_type != zipfile.ZIP_STORED or info.flag_bits & _ENCRYPTED:
+            return None
+        window = self.window
+        header = window.read_at(info.header_offset, _MEMBER_HEADER.size)
+        if len(header) < _MEMBER_HEADER.size or not header.startswith(_MEMBER_SIGNATURE):
+            raise damaged_file(window.file, "the header of a member is gone")
+        _, name_length, padding = _MEMBER_HEADER.unpack(header)
+        offset = info.header_offset + _MEMBER_HEADER.size + name_length + padding
+        if offset + info.file_size > window.length or info.compress_size != info.file_size:
+            raise damaged_file(window.file, "the size of a member is wrong")
+        # torch.save leaves the checksum 0 if it was told not to compute one.
+        checksum = getattr(info, "CRC", 0) or None
+        return FileRange(window.file, window.start + offset, info.file_size, checksum)
+
+    def read(self, name: str) -> bytes:
+        """The content of a member. zipfile takes several times as long, for each of DCP's items."""
+        place = self.place_of(name)
+        if place is None:
+            return super().read(name)
+        data = self.window.read_at(place.start - self.window.start, place.nbytes)
+        if place.checksum not in (None, zlib.crc32(data)):
+            raise zipfile.BadZipFile(f"{name} fails its checksum")
+        return data
 
     def check_version_members(self) -> None:
         """Compare with their checksums the members that torch.load needs and this reader skips."""
@@ -95,24 +115,10 @@ class Member(Source):
     def __init__(self, archive: TorchArchive, name: str) -> None:
         self.archive = archive
         self.name = name
-        self.info = archive.members[name]
-        self.nbytes = self.info.file_size
+        self.nbytes = archive.members[name].file_size
 
     def file_range(self) -> FileRange | None:
-        # torch.save compresses nothing, but torch.load reads a file that was zipped anew.
-        if self.info.compress_type != zipfile.ZIP_STORED or self.info.flag_bits & _ENCRYPTED:
-            return None
-        window = self.archive.window
-        header = window.read_at(self.info.header_offset, _MEMBER_HEADER.size)
-        if len(header) < _MEMBER_HEADER.size or not header.startswith(_MEMBER_SIGNATURE):
-            raise damaged_file(window.file, "the header of a tensor is gone")
-        _, name_length, padding = _MEMBER_HEADER.unpack(header)
-        offset = self.info.header_offset + _MEMBER_HEADER.size + name_length + padding
-        if offset + self.nbytes > window.length or self.info.compress_size != self.nbytes:
-            raise damaged_file(window.file, "the size of a tensor is wrong")
-        # torch.save leaves the checksum 0 if it was told not to compute one.
-        checksum = getattr(self.info, "CRC", 0) or None
-        return FileRange(window.file, window.start + offset, self.nbytes, checksum)
+        return self.archive.place_of(self.name)
 
     def read(self, keep: bool = False) -> torch.Tensor:
         data = self.archive.kept.get(self.name)

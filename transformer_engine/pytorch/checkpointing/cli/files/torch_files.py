@@ -83,7 +83,7 @@ def open_torch_file(path: Location) -> Checkpoint:
     except (NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
         raise damaged_file(path, f"its zip archive is broken ({error})") from error
     except Exception as error:
-        if is_from_the_system(error):
+        if isinstance(error, DamageError) or is_from_the_system(error):
             raise
         raise CommandError(
             f"{path} is a zip file, but not a state dict from torch.save."
