@@ -26,6 +26,8 @@ def main() -> int:
         if sys.argv[1:2] == ["doctor"]:
             import te_doctor
 
+            # A reader such as `head` may stop early, which is no reason for a traceback.
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
             return te_doctor.main(sys.argv[2:])
         return _run_checkpoint_command()
     except KeyboardInterrupt:
