@@ -2,10 +2,11 @@
 # The tests that train on a GPU, against the Transformer Engine that python3 imports.
 # Arguments go to pytest. One GPU is enough, as the NCCL ranks can share it.
 # The tests of a framework skip unless it is installed: qa/frameworks/install.sh installs them all.
+# NVTE_TEST_EMULATE_GPU=1 runs most of the tests without a GPU, slowly.
 set -euo pipefail
 : "${TE_PATH:=$(cd "$(dirname "$0")/../.." && pwd)}"
 
-python3 - <<'PY'
+[[ ${NVTE_TEST_EMULATE_GPU:-} == 1 ]] || python3 - <<'PY'
 import sys
 
 import torch
@@ -14,6 +15,39 @@ if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (9, 0):
     sys.exit("FAILED: these tests need an H100 or a newer GPU, and PyTorch finds none.")
 PY
 
-python3 -m pytest -v ${XML_LOG_DIR:+--junitxml="$XML_LOG_DIR/pytest_dcp_resume.xml"} \
-    "$TE_PATH/tests/pytorch/distributed" "$TE_PATH/tests/pytorch/checkpointing_gpu" \
-    "$TE_PATH/tests/pytorch/frameworks" "$@"
+scratch="$(mktemp -d)"
+trap 'rm -rf "$scratch"' EXIT
+logs="${XML_LOG_DIR:-$scratch}"
+mkdir -p "$logs"
+
+# The files mostly wait for the jobs that they start, so each gets a pytest of its own.
+declare -A processes
+while read -r file; do
+    name="$(basename "$file" .py)"
+    python3 -m pytest -v -p no:cacheprovider --basetemp="$scratch/$name" \
+        --junitxml="$logs/pytest_$name.xml" "$file" "$@" >"$logs/$name.log" 2>&1 </dev/null &
+    processes[$name]=$!
+done < <(find "$TE_PATH"/tests/pytorch/{distributed,checkpointing_gpu,frameworks} -name 'test_*.py')
+
+status=0
+has_run_tests=false
+for name in "${!processes[@]}"; do
+    code=0
+    wait "${processes[$name]}" || code=$?
+    cat "$logs/$name.log"
+    case $code in
+        0) has_run_tests=true ;;
+        5) ;; # The arguments select none of this file's tests.
+        *) status=1 ;;
+    esac
+done
+
+echo
+for name in "${!processes[@]}"; do
+    echo "$name: $(grep -a '^=.* in [0-9.]*s' "$logs/$name.log" | tail -n 1 | tr -d =)"
+done | sort
+if [[ $status == 0 && $has_run_tests == false ]]; then
+    echo "FAILED: no test has run." >&2
+    status=1
+fi
+exit $status

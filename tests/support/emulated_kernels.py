@@ -132,13 +132,16 @@ def quantize(tensor, quantizer, output=None, noop=None):
         return output if is_skipped else emulated_blocks.quantize(values, quantizer, output)
     buffers = _buffers(quantizer, values.shape, CPU, output._data, output._transpose)
     output._data, output._transpose = buffers
-    output._transpose_invalid, output._fp8_dtype = not quantizer.columnwise_usage, quantizer.dtype
+    output._transpose_invalid = not quantizer.columnwise_usage
+    output._fp8_dtype = quantizer.dtype
     if not values.numel() or (noop is not None and noop.item() == 1):
         return output
     if isinstance(quantizer, te.Float8Quantizer):
-        scale, amax = quantizer.scale, quantizer.amax
+        scale = quantizer.scale
+        amax = quantizer.amax
     else:
-        scale, amax = _current_scale(values, quantizer), None
+        scale = _current_scale(values, quantizer)
+        amax = None
     data = _cast(values, quantizer.dtype, scale, amax, output._scale_inv)
     if output._data is not None:
         _write(output._data, data)
@@ -184,7 +187,8 @@ def bgrad_quantize(grad, quantizer):
 def generic_gemm(a, trans_a, b, trans_b, out, quantizer, dtype, bias, _, gelu, *rest, **options):
     gelu_input, grad, _, _, accumulate, _ = rest
     dtype = a.dtype if dtype is None else DTYPES[int(dtype)]
-    a, b = _rows(_read(a, not trans_a)), _read(b, trans_b)
+    a = _rows(_read(a, not trans_a))
+    b = _read(b, trans_b)
     values = (_rows(b).T if trans_b else b) @ (a.T if trans_a else a) * options.get("alpha", 1)
     bias_grad = _rows(b).sum(0).to(dtype) if grad and bias is not None else None
     if bias is not None and not grad:
@@ -192,7 +196,8 @@ def generic_gemm(a, trans_a, b, trans_b, out, quantizer, dtype, bias, _, gelu, *
     if gelu and grad:
         values = _dgelu(values, _read(gelu_input).view_as(values))
     elif gelu:
-        gelu_input, values = values.to(dtype), _gelu(values)
+        gelu_input = values.to(dtype)
+        values = _gelu(values)
     if accumulate:
         values += options.get("beta", 1) * _read(out).view_as(values)
     return _result(values, dtype, quantizer, out), bias_grad, gelu_input, None
@@ -233,7 +238,8 @@ def rmsnorm_fwd(x, weight, *rest):
 
 @kernel
 def layernorm_bwd(grad, x, mean, rsigma, weight, _, zero_centered):
-    grad, rsigma = _rows(_read(grad)), rsigma.view(-1, 1)
+    grad = _rows(_read(grad))
+    rsigma = rsigma.view(-1, 1)
     normed = (_rows(_read(x)) - (0 if mean is None else mean.view(-1, 1))) * rsigma
     scaled = grad * (_read(weight) + zero_centered)
     x_grad = scaled - normed * (scaled * normed).mean(-1, keepdim=True)
@@ -284,7 +290,8 @@ def fused_amax_and_scale_update_after_reduction(reduced, histories, scales, algo
     amaxes = reduced.split([scale.numel() for scale in scales])
     for latest, history, scale in zip(amaxes, histories, scales, strict=True):
         latest = torch.where(latest != 0, latest, history[0])
-        rolled, used = torch.cat([history[1:], latest[None]]), latest != 0
+        rolled = torch.cat([history[1:], latest[None]])
+        used = latest != 0
         amax = latest if algo == "most_recent" else rolled.nan_to_num(0, torch.inf).amax(0)
         rolled[0] = 0
         _write(history, torch.where(used, rolled, history))
@@ -296,12 +303,14 @@ def multi_tensor_adam(_, __, lists, lr, beta1, beta2, eps, step, adam_w, correct
     for grad, weight, m, v, *rest in zip(*lists, strict=True):
         values = _read(rest[0] if rest else weight)
         grad = _read(grad) if adam_w else _read(grad) + decay * values
-        mean, square = beta1 * _read(m) + (1 - beta1) * grad, beta2 * _read(v)
+        mean = beta1 * _read(m) + (1 - beta1) * grad
+        square = beta2 * _read(v)
         square += (1 - beta2) * grad * grad
         _write(m, mean)
         _write(v, square)
         if correct:
-            mean, square = mean / (1 - beta1**step), square / (1 - beta2**step)
+            mean = mean / (1 - beta1**step)
+            square = square / (1 - beta2**step)
         values = values - lr * (mean / (square.sqrt() + eps) + adam_w * decay * values)
         if rest:
             _write(rest[0], values)

@@ -103,7 +103,8 @@ class Run:
 
     def train(self, model, steps=AFTER):
         """The outputs, and some of the gradients and weights of each step."""
-        seen, optimizer = [], torch.optim.SGD(model.parameters(), lr=0.3, foreach=False)
+        seen = []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.3, foreach=False)
         for step in steps:
             outputs = self.forward(model, step)
             outputs.float().square().mean().backward()

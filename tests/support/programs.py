@@ -140,7 +140,8 @@ def a_fallback_after_a_damaged_checkpoint(run):
     dcp.save(state, checkpoint_id=run.folder / "older")
     garbage = {key: torch.full((99,), 7, dtype=torch.uint8) for key in state if "_extra" in key}
     dcp.save(state | garbage, checkpoint_id=run.folder / "newest")
-    expected, model = run.train(model), run.fresh()
+    expected = run.train(model)
+    model = run.fresh()
     try:
         model.load_state_dict(run.dcp_loaded(model, "newest"))
     except (Exception, dcp.CheckpointException):
@@ -166,7 +167,9 @@ def weights_are_initialised_through_the_state_dict(run):
 
 @program()
 def a_moving_average_is_kept_through_the_state_dict(run):
-    model, average, seen = run.fresh(), run.layer().eval(), []
+    model = run.fresh()
+    average = run.layer().eval()
+    seen = []
     for step in BEFORE:
         seen += run.train(model, [step])
         for old, new in zip(average.state_dict().values(), model.state_dict().values()):
@@ -179,7 +182,9 @@ def a_moving_average_is_kept_through_the_state_dict(run):
 
 @program()
 def a_teacher_is_synced(run):
-    student, teacher, seen = run.trained(), run.layer().eval(), []
+    student = run.trained()
+    teacher = run.layer().eval()
+    seen = []
     for step in AFTER:
         teacher.load_state_dict(student.state_dict())
         seen += run.train(student, [step])
@@ -194,7 +199,8 @@ def a_bf16_model_is_fine_tuned_with_fp8_weights(run):
     with te.quantized_model_init(enabled=run.recipe is not None, recipe=run.recipe):
         model = run.layer()
     model.load_state_dict(state)
-    optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.3, foreach=False), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3, foreach=False)
+    seen = []
     for step in AFTER:
         seen.append(run.forward(model, step))
         seen[-1].float().square().mean().backward()

@@ -14,7 +14,9 @@ from transformer_engine.common.recipe import (
 )
 from transformer_engine.pytorch.quantization import DelayedScalingRequest
 
-HIDDEN, SEQUENCE, BATCH = 256, 128, 2
+HIDDEN = 256
+SEQUENCE = 128
+BATCH = 2
 
 
 class Experts(te.GroupedLinear):
@@ -159,7 +161,7 @@ CASES = {
     "recompute_non_reentrant": Case(recompute="non-reentrant"),
     "accumulation": Case(microbatches=2),
     "bf16_validation": Case("TransformerLayer", validation="bf16"),
-    "bf16_validation_ops": Case("ops", validation="bf16", has_state=False),
+    "bf16_validation_ops": Case("ops", validation="bf16"),
     "autocast_each": Case(autocast_each=True),
     "autocast_each_lambda": Case(recipe=BY_MEAN, autocast_each=True),
     "autocast_each_lambda_ops": Case("ops", BY_MEAN, autocast_each=True),

@@ -19,7 +19,8 @@ from torch.distributed.tensor import DTensor, init_device_mesh
 
 from support.resume_cases import BATCH, HIDDEN, LAYERS, SEQUENCE, tensor_parallel_mlp
 
-SAVE_STEP, LAST_STEP = 4, 7
+SAVE_STEP = 4
+LAST_STEP = 7
 
 
 @functools.cache
@@ -73,7 +74,8 @@ def scales_of(model):
 
 class Run:
     def __init__(self, case, seed):
-        self.case, self.mesh = case, mesh_for(case.parallel)
+        self.case = case
+        self.mesh = mesh_for(case.parallel)
         self.tp_rank = self.mesh["tp"].get_local_rank() if "tp" in case.parallel else None
         torch.manual_seed(seed + 10 * (self.tp_rank or 0))
         # Where the mesh has two dimensions, this group is smaller than the world.

@@ -17,7 +17,8 @@ def run_case(phase, folder):
     mesh = torch.distributed.device_mesh.init_device_mesh("cuda", (ranks,))
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
-    optimizer, recipe = torch.optim.AdamW(model.parameters()), DelayedScaling()
+    optimizer = torch.optim.AdamW(model.parameters())
+    recipe = DelayedScaling()
 
     def step(number):
         torch.manual_seed(ranks * number + rank)

@@ -131,7 +131,8 @@ def weights_reshard(folder, kind, rows):
 
     values = torch.randn(rows, 256, generator=torch.Generator().manual_seed(0)).cuda().bfloat16()
     for before, after in [(2, 1), (4, 2), (1, 4), (3, 2), (2, 3), (2, 2)]:
-        path, groups = folder / f"{before}-{after}", [first_ranks(n)[1] for n in (before, after)]
+        path = folder / f"{before}-{after}"
+        groups = [first_ranks(n)[1] for n in (before, after)]
         if dist.get_rank() < before:
             dcp.save(
                 {"weight": sharded(values, before)}, checkpoint_id=path, process_group=groups[0]
@@ -184,7 +185,8 @@ def weights_whose_scale_has_moved_on(folder, recipe, way):
     train(model, range(2), optimizer, recipe)
     # With no optimizer step, a delayed scale moves on from the one that the weight was cast with.
     train(model, [2], recipe=recipe)
-    twin, full = build(1, fp8_weights=recipe, reshard=True), StateDictOptions(full_state_dict=True)
+    twin = build(1, fp8_weights=recipe, reshard=True)
+    full = StateDictOptions(full_state_dict=True)
     if way != "full":
         dcp.async_save(model.state_dict(), storage_writer=dcp.FileSystemWriter(folder)).result()
         load(twin, folder)
@@ -374,7 +376,8 @@ def a_validation_in_inference_mode_comes_first(folder, layer):
 
     train(model := build(0, layer), range(3))
     dcp.save(model.state_dict(), checkpoint_id=folder)
-    expected, model = go_on(model), build(1, layer)
+    expected = go_on(model)
+    model = build(1, layer)
     for _ in range(2):
         assert_same(go_on(load(model, folder)), expected)
 
@@ -383,7 +386,8 @@ def a_validation_in_inference_mode_comes_first(folder, layer):
 def a_copy_is_loaded_between_a_recomputed_forward_and_its_backward(folder):
     gradients = []
     for loads in (False, True):
-        model, inputs = build(0), batch(0)
+        model = build(0)
+        inputs = batch(0)
         with te.autocast(recipe=RECIPES["delayed"]):
             outputs = te.checkpoint(model, inputs, use_reentrant=True)
         if loads:

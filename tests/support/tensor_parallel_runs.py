@@ -184,7 +184,9 @@ class Run:
 
     @torch.no_grad()
     def bf16_outputs(self):
-        return self.model(batch(99)).float().cpu()
+        outputs = self.model.eval()(batch(99))
+        self.model.train()
+        return outputs.float().cpu()
 
 
 def run_case(name, folder):
@@ -197,11 +199,7 @@ def run_case(name, folder):
     else:
         dcp.load({"run": run}, checkpoint_id=checkpoint)
     result = {"shards": run.shards()}
-    at_the_save = {name: weight.detach().clone() for name, weight in run.model.named_parameters()}
+    result["outputs"] = run.bf16_outputs()
     result["losses"] = run.train(range(3, 6))
     result["final"] = weights_of(run.model) | scales_of(run.model)
-    # A pass in BF16 resets the scales of te.ops, so it comes last, with the weights put back.
-    for name, weight in run.model.named_parameters():
-        weight.detach().copy_(at_the_save[name])
-    result["outputs"] = run.bf16_outputs()
     return result

@@ -59,7 +59,8 @@ def test_a_rollback_waits_for_a_step_on_another_stream():
 
 @pytest.mark.parametrize("form", ["dict", "tensor", "pickle"])
 def test_state_is_saved_on_the_cpu_and_loads_from_the_gpu(form, tmp_path):
-    source, target = step(te.Linear(32, 32)), te.Linear(32, 32)
+    source = step(te.Linear(32, 32))
+    target = te.Linear(32, 32)
     with te.extra_state_format(form), torch.device("cuda"):
         state = source.state_dict()
     extra = state["_extra_state"]
@@ -70,7 +71,8 @@ def test_state_is_saved_on_the_cpu_and_loads_from_the_gpu(form, tmp_path):
 
 
 def test_a_round_trip_in_deterministic_and_inference_mode(request):
-    source, target = step(te.Linear(32, 32)), te.Linear(32, 32)
+    source = step(te.Linear(32, 32))
+    target = te.Linear(32, 32)
     # This mode fills whatever memory it takes to be new with NaN.
     torch.use_deterministic_algorithms(True)
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
@@ -86,7 +88,8 @@ def test_a_cast_to_fp8_weights_uses_the_saved_scale_and_leaves_no_amax():
     with te.quantized_model_init(recipe=RECIPE):
         target = te.Linear(32, 32)
     target.load_state_dict(source.state_dict())
-    saved, loaded = source.fp8_meta["scaling_fwd"], target.fp8_meta["scaling_fwd"]
+    saved = source.fp8_meta["scaling_fwd"]
+    loaded = target.fp8_meta["scaling_fwd"]
     torch.testing.assert_close(target.weight._scale_inv[0], 1 / saved.scale[1])
     assert torch.equal(loaded.amax_history, saved.amax_history)
 
@@ -104,21 +107,24 @@ def test_fp8_attention_keeps_its_scales_under_another_recipe(live, rows, slots, 
         # Hopper has no attention kernel for current scaling.
         monkeypatch.setenv("NVTE_UnfusedDPA_Emulate_FP8", "1")
     inputs = [torch.randn(128, 2, 2, 128, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
-    source, target = te.DotProductAttention(2, 128), te.DotProductAttention(2, 128)
+    source = te.DotProductAttention(2, 128)
+    target = te.DotProductAttention(2, 128)
     with te.autocast(recipe=DelayedScaling(amax_history_len=4, fp8_dpa=True)):
         source(*inputs)
     target.load_state_dict(source.state_dict())
     with pytest.warns(UserWarning, match=f"amax_history_len was 4, and is {rows}"):
         with torch.no_grad(), te.autocast(recipe=live):
             target(*inputs)
-    saved, resumed = source.fp8_meta["scaling_fwd"], target.fp8_meta["scaling_fwd"]
+    saved = source.fp8_meta["scaling_fwd"]
+    resumed = target.fp8_meta["scaling_fwd"]
     assert saved.scale[-1] != 1
     assert torch.equal(resumed.scale, saved.scale[-slots:])
     assert resumed.amax_history.shape == (rows, slots)
 
 
 def test_a_compiled_model_resumes():
-    source, target = step(te.Linear(32, 32)), te.Linear(32, 32)
+    source = step(te.Linear(32, 32))
+    target = te.Linear(32, 32)
     target.load_state_dict(source.state_dict())
     batch = torch.randn(32, 32, device="cuda")
     with torch.no_grad(), te.autocast(recipe=RECIPE):
@@ -131,7 +137,8 @@ def test_moments_of_low_precision_come_back_as_they_were(dtype):
         weights = [torch.nn.Parameter(torch.randn(16, 16, device="cuda")) for _ in range(200)]
         return te.optimizers.FusedAdam(weights, exp_avg_dtype=dtype, exp_avg_sq_dtype=dtype)
 
-    source, target = optimizer(), optimizer()
+    source = optimizer()
+    target = optimizer()
     # The first weight stays idle, and its moments zero.
     for weight in source.param_groups[0]["params"][1:]:
         weight.grad = torch.randn_like(weight)

@@ -93,7 +93,9 @@ def from_pretrained(model, folder):
 
 def accelerate_state(model, folder):
     accelerate = pytest.importorskip("accelerate")
-    saving, loading, fresh = accelerate.Accelerator(), accelerate.Accelerator(), build()
+    saving = accelerate.Accelerator()
+    loading = accelerate.Accelerator()
+    fresh = build()
     saving.prepare(model)
     saving.save_state(folder)
     loading.prepare(fresh)

@@ -110,7 +110,8 @@ def jobs(request, tmp_path_factory):
     """Runs the selected cases, and returns the job that resumed each."""
     folder = tmp_path_factory.mktemp("frameworks")
     items = [item for item in request.session.items if item.module is request.module]
-    savers, loaders = {}, {}
+    savers = {}
+    loaders = {}
     for name in dict.fromkeys(item.callspec.params["name"] for item in items):
         case = CASES[name]
         if not obstacle(name):
@@ -240,7 +241,8 @@ def reports(jobs):
 
 @cases(INSPECTED)
 def test_inspect_reads_what_was_saved(name, jobs, reports):
-    saver, inspected = jobs[name].saver, reports[name].result()
+    saver = jobs[name].saver
+    inspected = reports[name].result()
     assert inspected.returncode == 0, inspected.stderr
     report = json.loads(inspected.stdout)
     options = dict(saver.setup.options)

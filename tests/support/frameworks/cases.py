@@ -5,7 +5,9 @@ import importlib.util
 import sys
 from pathlib import Path
 
-SAVE_EVERY, RESUME_STEP, LAST_STEP = 2, 4, 7
+SAVE_EVERY = 2
+RESUME_STEP = 4
+LAST_STEP = 7
 TORCHTITANS = ("torchtitan-0.2.2", "torchtitan-0.3.0", "torchtitan-0.4.0")
 NEMO = "nemo_automodel-0.7.0"
 DEEPSPEED = "deepspeed-0.20.4"
@@ -114,8 +116,9 @@ CASES["transformers-fp8-callback"] = case(
 )
 CASES["transformers-fp8-callback-ddp"] = case(setup("transformers", switch=True, callback=True))
 CASES["transformers-fp8-converted-first"] = case(setup("transformers", 1, switch="converted first"))
-CASES["transformers-eval_on_start-callback"] = case(
-    setup("transformers", 1, callback=True, evaluate="on start")
+CASES["transformers-eval_on_start"] = case(setup("transformers", 1, evaluate="on start"))
+CASES["transformers-evaluation-after-a-save"] = case(
+    setup("transformers", 1, evaluate="after saves")
 )
 CASES["transformers-evaluation-after-a-save-callback"] = case(
     setup("transformers", 1, callback=True, evaluate="after saves")
@@ -209,7 +212,7 @@ ON_THE_CPU = {
     "accelerate-fp8",
     "transformers-fp8",
     "transformers-fp8-callback",
-    "transformers-eval_on_start-callback",
+    "transformers-eval_on_start",
     "peft-lora",
     "peft-lora-callback",
     "peft-lora-on-a-base-with-state",
@@ -217,7 +220,7 @@ ON_THE_CPU = {
     "peft-save_fp8_state",
     "lightning-sanity-check",
     "lightning-validation-after-a-save",
-    "transformers-evaluation-after-a-save-callback",
+    "transformers-evaluation-after-a-save",
     "lightning-ddp-validation",
     "lightning-model-parallel-full",
     "fabric-full-remedy",

@@ -18,7 +18,9 @@ class Steps:
 
     def __init__(self, run, plain, build_late, is_parallel):
         super().__init__()
-        self.run, self.plain, self.is_parallel = run, plain, is_parallel
+        self.run = run
+        self.plain = plain
+        self.is_parallel = is_parallel
         self.net = None if build_late else Model(run.device, run.control, plain)
 
     def configure_optimizers(self):

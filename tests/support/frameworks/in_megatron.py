@@ -53,7 +53,8 @@ class Model(MegatronModule):
     def sharded_state_dict(self):
         """The layers share their keys, and differ in an offset, as in Megatron's own models."""
         metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(True)}
-        state, first = {}, LAYERS * parallel_state.get_pipeline_model_parallel_rank()
+        state = {}
+        first = LAYERS * parallel_state.get_pipeline_model_parallel_rank()
         for number, layer in enumerate(self.layers):
             offset = (0, first + number, self.config.num_layers)
             shards = layer.sharded_state_dict("mlp.", (offset,), metadata)

@@ -17,7 +17,8 @@ LARGE = 50.0
 class Stage(torch.nn.Module):
     def __init__(self, blocks, autocast):
         super().__init__()
-        self.blocks, self.autocast = blocks, autocast
+        self.blocks = blocks
+        self.autocast = autocast
 
     def forward(self, x):
         # Shapes are found with zeros or with uninitialised memory. Both become large values, as
@@ -29,13 +30,15 @@ class Stage(torch.nn.Module):
 
 def train(run, static=False, interleaved=False):
     """The interleaved schedule has two stages on each rank, and one autocast around its step."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
     this_rank_alone = [dist.new_group([each]) for each in range(ranks)][rank]
 
     def autocast():
         return te.autocast(recipe=RECIPE, amax_reduction_group=this_rank_alone)
 
-    model, half = Model(run.device, run.control), batch(0, 0, run.device)[: TOKENS // 2]
+    model = Model(run.device, run.control)
+    half = batch(0, 0, run.device)[: TOKENS // 2]
     if interleaved:
         modules = [Stage(block, contextlib.nullcontext) for block in model.blocks]
         stages = [
@@ -54,7 +57,8 @@ def train(run, static=False, interleaved=False):
         dcp.load(state, checkpoint_id=run.folder / f"step-{run.first_step}")
         model.load_state_dict(state[f"rank{rank}"])
     for step in run.steps:
-        x, losses = batch(step, 0, run.device), []
+        x = batch(step, 0, run.device)
+        losses = []
         with autocast() if interleaved else contextlib.nullcontext():
             schedule.step(x) if rank == 0 else schedule.step(target=x, losses=losses)
         model.losses.append(sum(losses, torch.zeros((), device=run.device)).detach())

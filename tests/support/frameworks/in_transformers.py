@@ -94,7 +94,8 @@ def adapted(run, adapter):
 
 def with_own_loop(run, adapter):
     """The adapter's file holds the state of `modules_to_save`, and none of frozen layers."""
-    model, folder = adapted(run, adapter), run.folder / f"step-{run.first_step}"
+    model = adapted(run, adapter)
+    folder = run.folder / f"step-{run.first_step}"
     optimizer = adam(model)
     if run.first_step:
         if adapter == "lora" and not run.control:
@@ -160,7 +161,8 @@ def with_trainer(
         model = adapted(run, adapter)
     else:
         model = Pretrained(Config(), run.device, run.control, plain=bool(switch))
-    ranks, evaluation = range(arguments.world_size), Evaluation()
+    ranks = range(arguments.world_size)
+    evaluation = Evaluation()
     callbacks = [evaluation]
     if not (fsdp or adapter or switch or evaluate):
         callbacks.append(SavePretrained())

@@ -18,7 +18,8 @@ from transformer_engine.common.recipe import DelayedScaling
 
 from support.frameworks.cases import LAST_STEP, SAVE_EVERY
 
-TOKENS, HIDDEN = 64, 64
+TOKENS = 64
+HIDDEN = 64
 LEARNING_RATE = 1e-2
 RECIPE = DelayedScaling(amax_history_len=16)
 # With this, each rank has a state of its own.
@@ -128,7 +129,8 @@ class OptimizerState:
     """An optimizer as a `Stateful`."""
 
     def __init__(self, model, optimizer):
-        self.model, self.optimizer = model, optimizer
+        self.model = model
+        self.optimizer = optimizer
 
     def state_dict(self):
         return get_optimizer_state_dict(self.model, self.optimizer)
@@ -145,7 +147,8 @@ def batch(step, rank, device="cpu"):
 
 def results_of(model):
     """This rank's losses and shards, and the scales and histories straight off the modules."""
-    weights, scales = {}, {}
+    weights = {}
+    scales = {}
     for name, weight in model.named_parameters():
         weight = (weight.to_local() if isinstance(weight, DTensor) else weight).detach()
         weights[name] = (weight.dequantize() if hasattr(weight, "_scale_inv") else weight).cpu()

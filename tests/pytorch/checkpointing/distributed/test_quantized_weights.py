@@ -25,7 +25,8 @@ every_kind = pytest.mark.parametrize("kind", QUANTIZERS)
 
 def through_dcp(folder, before, saved, after, target):
     """Save on the first `before` ranks, and load on the first `after`. Returns the warnings."""
-    saving, loading = first_ranks(before)[1], first_ranks(after)[1]
+    saving = first_ranks(before)[1]
+    loading = first_ranks(after)[1]
     if dist.get_rank() < before:
         dcp.save({"weight": saved()}, checkpoint_id=folder, process_group=saving)
     dist.barrier()
@@ -44,7 +45,8 @@ def assert_is_shard_of(weight, whole, count, dimension=0):
 @every_kind
 def test_any_number_of_ranks_gets_the_saved_bytes(kind, tmp_path):
     def run(rank):
-        values, others = values_of(512, 512), values_of(512, 512, seed=1)
+        values = values_of(512, 512)
+        others = values_of(512, 512, seed=1)
         whole = QUANTIZERS[kind]()(values)
         layouts = [(2, 2, 0), (4, 2, 0), (2, 4, 0), (1, 4, 0), (4, 1, 0), (2, 4, 1), (4, 2, 1)]
         for number, (before, after, dimension) in enumerate(layouts):
@@ -150,7 +152,8 @@ def test_an_exact_load_needs_no_kernel(kind, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("saved_as, kind", itertools.permutations(["current", "mxfp8", "nvfp4"], 2))
 def test_one_format_loads_into_another(saved_as, kind, tmp_path):
-    saved, weight = QUANTIZERS[saved_as]()(values_of()), QUANTIZERS[kind]()(values_of(seed=1))
+    saved = QUANTIZERS[saved_as]()(values_of())
+    weight = QUANTIZERS[kind]()(values_of(seed=1))
     dcp.save({"weight": saved}, checkpoint_id=tmp_path)
     dcp.load({"weight": weight}, checkpoint_id=tmp_path)
     assert_same(both_ways(weight), both_ways(QUANTIZERS[kind]()(saved.float())))
@@ -158,7 +161,8 @@ def test_one_format_loads_into_another(saved_as, kind, tmp_path):
 
 @every_kind
 def test_every_format_loads_into_plain_weights(kind, tmp_path):
-    saved, weight = QUANTIZERS[kind]()(values_of()), values_of(seed=1)
+    saved = QUANTIZERS[kind]()(values_of())
+    weight = values_of(seed=1)
     dcp.save({"weight": saved}, checkpoint_id=tmp_path)
     dcp.load({"weight": weight}, checkpoint_id=tmp_path)
     assert_same(weight, saved.dequantize())

@@ -81,7 +81,8 @@ def test_the_ranks_really_differed(name, results):
 
 @cases(lambda case: not case.exact)
 def test_ranks_whose_state_is_lost_load_with_one_warning(name, results):
-    saved, resumed = results(name, "uninterrupted"), results(name, "resumed")
+    saved = results(name, "uninterrupted")
+    resumed = results(name, "resumed")
     for expected, actual in zip(saved, resumed, strict=True):
         assert differences(actual["saved_weights"], expected["saved_weights"]) == []
         assert differences(actual["saved_scales"], saved[0]["saved_scales"]) == []
@@ -93,7 +94,8 @@ def test_ranks_whose_state_is_lost_load_with_one_warning(name, results):
 @pytest.mark.parametrize("ranks", [1, 4])
 @cases(lambda case: case.resume_ranks)
 def test_another_number_of_ranks(name, ranks, results):
-    saved, resumed = results(name, "uninterrupted"), results(name, "resumed", ranks)
+    saved = results(name, "uninterrupted")
+    resumed = results(name, "resumed", ranks)
 
     def whole(shards):
         keys = shards[0]["saved_weights"]

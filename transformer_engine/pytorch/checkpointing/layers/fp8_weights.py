@@ -19,7 +19,7 @@ from . import weight_formats
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a tensor."""
+    """Return this rank's part of a tensor, which is all of it unless it is a DTensor."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
@@ -60,7 +60,7 @@ def shard_group(weight: torch.Tensor) -> dist.ProcessGroup | None:
 
 
 def address(value: object) -> int:
-    """A number that a weight shares with its aliases, or 0 if it is no tensor with memory."""
+    """Return a number that a weight shares with its aliases, or 0 for a value without memory."""
     if isinstance(value, DTensor):
         value = value._local_tensor
     if isinstance(value, (QuantizedTensor, GroupedTensor)):
@@ -71,12 +71,12 @@ def address(value: object) -> int:
 
 
 def fp8_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
-    """A module's own parameters that are stored in FP8."""
+    """Return a module's direct parameters that are stored in FP8."""
     return [p for p in module._parameters.values() if p is not None and is_quantized(p)]
 
 
 def delayed_weights(module: torch.nn.Module) -> list[Float8Tensor]:
-    """This rank's parts of those parameters that take their scales from the FP8 state."""
+    """Return this rank's parts of a module's weights that take their scales from the FP8 state."""
     return [local(weight) for weight in fp8_parameters(module) if has_delayed_scale(weight)]
 
 

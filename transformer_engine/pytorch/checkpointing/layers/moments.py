@@ -12,10 +12,18 @@ if TYPE_CHECKING:
     from ...optimizers import FusedAdam
 
 
-def load_moment(optimizer: FusedAdam, param: torch.Tensor, name: str, values: torch.Tensor) -> None:
-    """A state dict holds the products of the stored values and their scale, and not the scale.
+# The scale that a load derives is at most so many steps of FP32 from the one that was saved.
+_SCALE_OFFSETS = (0, 1, -1, 2, -2, 3, -3)
 
-    The load derives the scale from the largest product, which may be off in its last bits.
+
+def load_moment(optimizer: FusedAdam, param: torch.Tensor, name: str, values: torch.Tensor) -> None:
+    """Give FusedAdam one moment of one parameter, exactly as it was when it was saved.
+
+    Args:
+        optimizer: The optimizer that is being loaded.
+        param: The parameter that the moment belongs to.
+        name: The moment's key in the optimizer's state, such as "exp_avg".
+        values: Its values in FP32, from the state dict.
     """
     dtype = optimizer.name_to_dtype_map[name]
     if dtype not in (torch.uint8, torch.float16):
@@ -23,14 +31,27 @@ def load_moment(optimizer: FusedAdam, param: torch.Tensor, name: str, values: to
     elif not values.any():
         optimizer._initialize_state(param, name, zero_buffer=True)
     else:
-        # This overwrites its argument.
+        # That method overwrites its argument.
         optimizer.set_scaled_state(param, name, values.clone())
-        scale = optimizer._scales[param][name]
-        if dtype == torch.uint8:
-            scale = local(optimizer.state[param][name])._scale_inv  # type: ignore[attr-defined]
-        derived, values = scale.view(torch.int32).clone(), values.to(scale.device)
-        # If none fits, the values were saved in another precision, and keep the derived scale.
-        for offset in (0, 1, -1, 2, -2, 3, -3, 0):
-            scale.view(torch.int32).copy_(derived + offset)
-            if optimizer.get_unscaled_state(param, name).equal(values):
-                break
+        _find_saved_scale(optimizer, param, name, values)
+
+
+def _find_saved_scale(
+    optimizer: FusedAdam, param: torch.Tensor, name: str, values: torch.Tensor
+) -> None:
+    """A state dict holds the products of the stored values and their scale, and not the scale.
+
+    FusedAdam derives the scale from the largest product, which may be off in its last bits.
+    """
+    scale = optimizer._scales[param][name]
+    if optimizer.name_to_dtype_map[name] == torch.uint8:
+        scale = local(optimizer.state[param][name])._scale_inv  # type: ignore[attr-defined]
+    bits = scale.view(torch.int32)
+    derived = bits.clone()
+    values = values.to(scale.device)
+    for offset in _SCALE_OFFSETS:
+        bits.copy_(derived + offset)
+        if optimizer.get_unscaled_state(param, name).equal(values):
+            return
+    # The values were saved in another precision, so the derived scale is the best one.
+    bits.copy_(derived)
