@@ -82,6 +82,17 @@ def test_the_dict_of_get_extra_state_can_be_edited():
     assert live_values(module)["scale_fwd"][0] == 42
 
 
+def test_a_saved_state_dict_has_a_checksum_in_the_dict_form_too(tmp_path):
+    with te.extra_state_format("dict"):
+        state = train(MODULES["Linear"]()).state_dict()
+    assert "checksum" not in state["_extra_state"][1]
+    torch.save(state, tmp_path / "file")
+    saved = torch.load(tmp_path / "file", weights_only=True)
+    saved["_extra_state"][1]["scale_fwd"][0] *= 2
+    with pytest.raises(te.ExtraStateError, match="checksum"):
+        MODULES["Linear"]().load_state_dict(saved)
+
+
 def test_the_dict_form_for_a_file_refuses_every_change():
     state = train(MODULES["Linear"](), SMALL).get_extra_state()
     file = io.BytesIO()
@@ -116,7 +127,7 @@ def test_the_tensor_form_is_as_long_with_every_optional_key(experts):
         trains=False,
         discarded=False,
         is_copy=False,
-        tied_weights=(0, 1),
+        tied_weights=tuple(range(experts)),
         weight_scale_inv=(1.2345678901234567e-05,) * experts,
     )
     assert len(to_tensor(longest)) == len(to_tensor(state))

@@ -8,6 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling
+from transformer_engine.pytorch.checkpointing.format.forms import decode
 
 from support.cpu_training import (
     assert_same,
@@ -34,6 +35,29 @@ def test_format_version_1_still_loads(sample):
         model.load_state_dict(torch.load(folder / sample, weights_only=True))
     first_forward(model, DelayedScaling(amax_history_len=16, margin=1))
     assert_same(live_values(model), torch.load(folder / "live.pt"))
+
+
+@pytest.mark.parametrize("sample", ["dcp", "tensor.pt", "pickle.pt", "dict.pt"])
+def test_format_version_2_still_loads(sample):
+    folder = DATA / "format-2"
+    model = recorded_model()
+    if sample == "dcp":
+        dcp_load(model, folder / sample)
+    else:
+        model.load_state_dict(torch.load(folder / sample, weights_only=True))
+    first_forward(model, DelayedScaling(amax_history_len=16, margin=1))
+    assert_same(live_values(model), torch.load(folder / "live.pt"))
+
+
+@pytest.mark.parametrize("form", ["tensor", "pickle", "dict"])
+def test_every_key_of_format_version_2_is_still_read(form):
+    samples, expected = torch.load(DATA / "format-2/every-key.pt", weights_only=True)
+    state = decode(samples[form]).to_dict()
+    for key in expected.keys() - {"version"}:
+        if torch.is_tensor(expected[key]):
+            assert_same(state[key], expected[key])
+        else:
+            assert state[key] == expected[key], key
 
 
 WHOLE_MODELS = [

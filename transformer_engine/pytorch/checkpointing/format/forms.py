@@ -47,8 +47,8 @@ FORMATS = ("dict", "tensor", "pickle")
 TENSOR_MAGIC = b"\0TEFP8\r\n"
 # The header is padded, so that a module's tensor has the same length in every checkpoint.
 _HEADER_BYTES = 640
-# This is room for `weight_scale_inv`, which has a number for each FP8 weight.
-_HEADER_BYTES_PER_FORWARD_SLOT = 8
+# This is room for the keys that have a number for each FP8 weight, such as `weight_scale_inv`.
+_HEADER_BYTES_PER_FORWARD_SLOT = 12
 _LONGEST_HEADER = 2**20
 # The tensor form and the pickle form end in the CRC-32 of all the bytes before it.
 _CHECKSUM_BYTES = 4
