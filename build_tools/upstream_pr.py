@@ -1,93 +1,87 @@
 """Make the pull requests for NVIDIA/TransformerEngine in your git clone of it.
 
-Each is one commit on the clone's HEAD, on a branch of its own, signed off by your git identity.
-The work tree and the current branch stay as they are.
+Each is one commit on a branch of its own, signed off by your git identity. The first builds on the
+clone's HEAD, and the second on the first. The work tree and the current branch stay as they are.
 """
 
 import argparse
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from .editing import Edit, apply_all
 from .errors import BuildError
-from .upstream import BASE, ONE_LINE
-from .upstream.extra_state import edits as extra_state
-from .upstream.fp8_weights import edits as fp8_weights
-from .upstream.old_pickles import edits as old_pickles
-
-SOURCES = Path(__file__).with_name("upstream")
-# By branch: the folder in SOURCES, and the edits.
-PULL_REQUESTS = {
-    "dcp-extra-state": ("extra_state", extra_state.EDITS),
-    "dcp-fp8-weights": ("fp8_weights", fp8_weights.EDITS),
-    "safe-extra-state-pickles": ("old_pickles", old_pickles.EDITS),
-}
+from .upstream import BASE
+from .upstream.pull_requests import PULL_REQUESTS, SOURCES, TEMPLATE, PullRequest
 
 
-def git(clone: Path, *arguments: str, data: bytes = b"", advice: str = "") -> str:
+def _git(clone: Path, *arguments: str, data: bytes = b"", advice: str = "") -> str:
     result = subprocess.run(["git", "-C", clone, *arguments], input=data, capture_output=True)
     if result.returncode:
         raise BuildError(advice or f"git {arguments[0]} failed: {result.stderr.decode().strip()}")
     return result.stdout.decode()
 
 
-def changed_files(clone: Path, folder: str, edits: list[Edit]) -> dict[str, str]:
-    """The text of each file that a pull request changes or adds."""
-
-    def read(name: str) -> str:
-        return git(clone, "show", f"HEAD:{name}", advice="the file is gone.")
-
-    def read_edited(name: str) -> str:
-        name = name.removesuffix(ONE_LINE)
-        return files.get(name) or read(name)
-
-    files = apply_all([edit for edit in edits if not edit.file.endswith(ONE_LINE)], read)
-    by_line = apply_all([edit for edit in edits if edit.file.endswith(ONE_LINE)], read_edited)
-    files.update({name.removesuffix(ONE_LINE): text for name, text in by_line.items()})
-
-    licence_header = read(BASE).partition("\n\n")[0]
-    for path in sorted((SOURCES / folder / "files").rglob("*.py")):
-        name = path.relative_to(SOURCES / folder / "files").as_posix()
-        if git(clone, "ls-tree", "HEAD", name):
-            raise BuildError(f"{clone} has {name} already. Check out upstream's main.")
-        files[name] = f"{licence_header}\n\n{path.read_text(encoding='utf-8')}"
-    return files
+def _read(clone: Path, name: str) -> str:
+    return _git(clone, "show", f"HEAD:{name}", advice=f"{name} is gone.")
 
 
-def description(folder: str) -> tuple[str, str]:
-    """The title and the body of a pull request."""
-    text = (SOURCES / folder / "description.md").read_text(encoding="utf-8")
-    title, _, body = text.partition("\n\n")
-    return title, body
-
-
-def make_branches(clone: Path) -> str:
-    """Make every branch or none, and return who signed them off."""
+def _check_clone(clone: Path, pull_requests: Sequence[PullRequest]) -> None:
     not_upstream = f"{clone} is not the top of a git clone of Transformer Engine."
-    if not git(clone, "ls-tree", "HEAD", BASE, advice=not_upstream):
+    if not _git(clone, "ls-tree", "HEAD", BASE, advice=not_upstream):
         raise BuildError(not_upstream)
-    if taken := git(clone, "branch", "--format=%(refname:short)", "--list", *PULL_REQUESTS).split():
+    branches = [pull_request.branch for pull_request in pull_requests]
+    taken = _git(clone, "branch", "--format=%(refname:short)", "--list", *branches).split()
+    if taken:
         raise BuildError(f"Rename or delete these branches first: {' '.join(taken)}")
+    for pull_request in pull_requests:
+        for name in pull_request.new_files():
+            if _git(clone, "ls-tree", "HEAD", name):
+                raise BuildError(f"{clone} has {name} already. Check out upstream's main.")
+
+
+def _data(text: str) -> str:
+    """Text as `git fast-import` reads it."""
+    return f"data {len(text.encode())}\n{text}\n"
+
+
+def make_branches(clone: Path, pull_requests: Sequence[PullRequest]) -> str:
+    """Make every branch or none, and return who signed them off.
+
+    The description of each goes into `description_file(clone, branch)`.
+    """
+    _check_clone(clone, pull_requests)
     advice = "Upstream needs your sign-off. Set user.name and user.email with git config."
-    ident = git(clone, "-c", "user.useConfigOnly=true", "var", "GIT_COMMITTER_IDENT", advice=advice)
-    signer = ident[: ident.rindex(">") + 1]
+    ask_identity = ("-c", "user.useConfigOnly=true", "var", "GIT_COMMITTER_IDENT")
+    identity_and_time = _git(clone, *ask_identity, advice=advice)
+    signer = identity_and_time[: identity_and_time.rindex(">") + 1]
 
-    def data(text: str) -> str:
-        return f"data {len(text.encode())}\n{text}\n"
+    commands = ""
+    bodies = {}
+    edited: dict[str, str] = {}
+    parent = _git(clone, "rev-parse", "HEAD").strip()
+    for pull_request in pull_requests:
+        files = pull_request.changed_files(lambda name: edited.get(name) or _read(clone, name))
+        edited.update(files)
+        bodies[pull_request.branch] = pull_request.body(_read(clone, TEMPLATE))
+        commands += f"commit refs/heads/{pull_request.branch}\ncommitter {identity_and_time}"
+        commands += _data(f"{pull_request.commit_message()}\n\nSigned-off-by: {signer}\n")
+        commands += f"from {parent}\n"
+        for name, text in files.items():
+            mode = _git(clone, "ls-tree", "HEAD", name).partition(" ")[0] or "100644"
+            commands += f"M {mode} inline {name}\n{_data(text)}"
+        parent = f"refs/heads/{pull_request.branch}"
 
-    stream, head = "", git(clone, "rev-parse", "HEAD").strip()
-    for branch, (folder, edits) in PULL_REQUESTS.items():
-        title, body = description(folder)
-        summary = body.partition("\n\n## ")[0]
-        stream += f"commit refs/heads/{branch}\ncommitter {ident}"
-        stream += data(f"{title}\n\n{summary}\n\nSigned-off-by: {signer}\n") + f"from {head}\n"
-        for name, text in changed_files(clone, folder, edits).items():
-            mode = git(clone, "ls-tree", "HEAD", name).partition(" ")[0] or "100644"
-            stream += f"M {mode} inline {name}\n{data(text)}"
-    git(clone, "fast-import", "--quiet", data=stream.encode())
+    _git(clone, "fast-import", "--quiet", data=commands.encode())
+    for branch, body in bodies.items():
+        description_file(clone, branch).write_text(body, encoding="utf-8")
     return signer
+
+
+def description_file(clone: Path, branch: str) -> Path:
+    """Where a branch's description is written. It is inside `.git`, so that git ignores it."""
+    return clone / _git(clone, "rev-parse", "--git-path", f"{branch}.md").strip()
 
 
 def main() -> None:
@@ -95,16 +89,17 @@ def main() -> None:
     parser.add_argument("clone", type=Path, metavar="CLONE")
     clone = parser.parse_args().clone.resolve()
     try:
-        signer = make_branches(clone)
+        signer = make_branches(clone, PULL_REQUESTS)
     except BuildError as error:
         sys.exit(str(error))
-    print(f"The branches are signed off by {signer}. Read and push one, then run in {clone}:\n")
-    for branch, (folder, _) in PULL_REQUESTS.items():
-        title, body = description(folder)
-        path = clone / git(clone, "rev-parse", "--git-path", f"{branch}.md").strip()
-        path.write_text(body, encoding="utf-8")
-        options = ["--title", title, "--body-file", str(path)]
-        print(f"git switch {branch} && gh pr create {shlex.join(options)}")
+    print(f"The branches are signed off by {signer}. First propose the design on the issue:\n")
+    comment = shlex.quote(str(SOURCES / "extra_state/comment.md"))
+    print(f"gh issue comment 1860 --repo NVIDIA/TransformerEngine --body-file {comment}\n")
+    print(f"Then read and push a branch, and run in {clone}:\n")
+    for pull_request in PULL_REQUESTS:
+        body = description_file(clone, pull_request.branch)
+        options = shlex.join(["--title", pull_request.title(), "--body-file", str(body)])
+        print(f"git switch {pull_request.branch} && gh pr create {options}")
 
 
 if __name__ == "__main__":

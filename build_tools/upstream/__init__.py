@@ -1,18 +1,17 @@
-"""The pull requests for upstream: one folder each, which shares no code with the fork's package.
+"""The pull requests for upstream. Each has a folder, which shares no code with the fork's package.
 
-`edits.py` changes upstream's files, `files/` holds new ones, and `description.md` is the text.
+In that folder, `edits.py` changes upstream's files, `files/` holds new ones, and `description.md`
+is the text.
 """
 
 from ..editing import Edit
 
 PYTORCH = "transformer_engine/pytorch"
 BASE = f"{PYTORCH}/module/base.py"
-# Ends the file name of an edit whose target is one line of Python, such as a signature.
-ONE_LINE = ":line"
 
 
 def run_in_qa(suite: str, after: str, test: str) -> Edit:
-    """Have a qa script run a test file. Each takes another anchor, so the branches merge."""
+    """Have the script of a qa suite run the file `test`, after the line that holds `after`."""
     name = test.rpartition("/")[2]
     report = f"$XML_LOG_DIR/pytest_{name.removesuffix('.py')}.xml"
     text = f'python3 -m pytest -v --junitxml={report} $TE_PATH/{test} || test_fail "{name}"'

@@ -1,205 +1,173 @@
 """Save delayed-scaling state as plain data, which DCP can load into a new model."""
 
 from ...editing import Edit
-from .. import BASE, ONE_LINE, PYTORCH, run_in_qa
+from .. import BASE, PYTORCH, run_in_qa
+from ..line_edits import LineEdit
 
 _MODULE = "TransformerEngineBaseModule"
 _OP = f"{PYTORCH}/ops/op.py"
+_FSDP2_TESTS = "tests/pytorch/distributed/fsdp2_tests/run_fsdp2_fused_adam.py"
 
-_METHODS = '''
-    def _keeps_pickled_extra_state(self) -> bool:
-        """Whether this is a Megatron-Core module, which unpickles extra state to shard it."""
-        return hasattr(self, "sharded_state_dict")
+_MODULE_METHODS = '''
+    def _set_up_fp8_metadata(self, num_gemms: int) -> None:
+        """Called at construction. Allocates delayed-scaling state if the recipe is known."""
+        self.fp8_meta["num_gemms"] = num_gemms
+        if FP8GlobalStateManager.with_fp8_parameters() or FP8GlobalStateManager.is_fp8_enabled():
+            self._init_delayed_scaling_state(FP8GlobalStateManager.get_fp8_recipe())
 
-    def _has_native_extra_state(self) -> bool:
-        """Whether the FP8 state is just that of one delayed-scaling recipe."""
+    def _init_delayed_scaling_state(self, recipe: Recipe) -> None:
+        """Allocate scales and amax histories before the first forward pass."""
+        if recipe.delayed() and "num_gemms" in self.fp8_meta and "scaling_fwd" not in self.fp8_meta:
+            self.fp8_meta["recipe"] = recipe
+            self.init_fp8_meta_tensors(recipe)
+            # Have the first forward pass build the quantizers for its own recipe
+            self.fast_setattr("fp8_meta_tensors_initialized", False)
+
+    def _has_plain_extra_state(self) -> bool:
+        """Whether the FP8 state is that of one delayed-scaling recipe, and needs no pickle."""
         meta = self.fp8_meta
-        # Unlike "fp8_checkpoint", this outlasts a pass in high precision, e.g. for validation.
-        has_used_fp8 = "fp8_max_fwd" in meta and "scaling_fwd" in meta
-        return has_used_fp8 and meta["recipe"].delayed() and len(meta.get("local_recipes", ())) < 2
+        has_one_recipe = len(meta.get("local_recipes", ())) <= 1
+        return "scaling_fwd" in meta and meta["recipe"].delayed() and has_one_recipe
 
-    def _get_native_extra_state(self) -> Dict[str, Any]:
-        """Delayed-scaling state as CPU tensors and plain values."""
-        meta = self.fp8_meta
-        buffers = {}
-        for direction in ("fwd", "bwd"):
-            buffers[f"scale_{direction}"] = meta[f"scaling_{direction}"].scale
-            buffers[f"amax_history_{direction}"] = meta[f"scaling_{direction}"].amax_history
-
-        # Use a single GPU-CPU transfer
-        flat = torch.cat([buffer.flatten() for buffer in buffers.values()]).cpu()
-        parts = flat.split([buffer.numel() for buffer in buffers.values()])
-        tensors = {key: part.view(buffers[key].shape) for key, part in zip(buffers, parts)}
-
-        # Row 0 holds amaxes that have not been reduced yet. Only a whole weight's is the same
-        # on every rank.
-        unreduced = tensors["amax_history_fwd"][0].view(-1, 3)
-        if not self.primary_weights_in_fp8 and self.tp_size == 1:
-            unreduced = unreduced[:, ::2]
-        world_size = get_distributed_world_size()
-        may_differ = (
-            not meta["recipe"].reduce_amax
-            or get_distributed_world_size(meta["fp8_group"]) < world_size
-            or bool(unreduced.any() or tensors["amax_history_bwd"][0].any())
-        )
-
-        return {
-            "version": FORMAT_VERSION,
-            "recipe": recipe_to_dict(meta["recipe"]),
-            **tensors,
-            # For checkpoint tools, since DCP keeps the state of only one rank
-            "world_size": world_size,
-            "may_differ": may_differ,
-            # Reserved
-            "module": None,
-            "missed_updates": (0, 0),
-            "per_rank": False,
-        }
-
-    def _set_native_extra_state(self, state: Dict[str, Any]) -> None:
-        """Load state from ``_get_native_extra_state``, also before the first forward pass."""
-        meta = self.fp8_meta
-        if state.get("version") != FORMAT_VERSION:
-            raise RuntimeError(f"Unsupported version of FP8 extra state ({state.get('version')}).")
-        recipe = recipe_from_dict(state["recipe"])
-
-        # Check all shapes before changing anything. Modules defined outside of Transformer
-        # Engine may not know their number of GEMMs yet.
-        num_gemms = meta.get("num_gemms", len(state["scale_fwd"]) // 3)
-        for direction, slots in (("fwd", 3 * num_gemms), ("bwd", 2 * num_gemms)):
-            shapes = [tuple(state[f"{key}_{direction}"].shape) for key in ("scale", "amax_history")]
-            expected = [(slots,), (recipe.amax_history_len, slots)]
-            if shapes != expected:
-                raise RuntimeError(
-                    f"FP8 extra state does not fit {self.__class__.__name__}: the scales and amax"
-                    f" history have shapes {shapes}, but expected {expected}."
-                )
-
-        meta.update(recipe=recipe, num_gemms=num_gemms, fp8_checkpoint=True)
-        meta["fp8_max_fwd"], meta["fp8_max_bwd"] = recipe.fp8_format.value
-        meta.pop("global_fp8_buffer_pos_fwd_recompute", None)
+    def _set_plain_extra_state(self, state: Union[Dict[str, Any], torch.Tensor]) -> None:
+        """Load delayed-scaling state, also before the first forward pass."""
+        # A module that is defined outside of Transformer Engine may not know its GEMMs yet
+        num_gemms = self.fp8_meta.get("num_gemms")
+        counts = None if num_gemms is None else (3 * num_gemms, 2 * num_gemms)
+        state, recipe = _plain_state.read(state, self.__class__.__name__, counts)
+        self.fp8_meta.update(recipe=recipe, num_gemms=len(state["scale_fwd"]) // 3)
         self.init_fp8_meta_tensors(recipe)
-
-        # Copy in place, since quantizers and the amax reduction refer to these buffers
-        for direction in ("fwd", "bwd"):
-            meta[f"scaling_{direction}"].scale.copy_(state[f"scale_{direction}"])
-            meta[f"scaling_{direction}"].amax_history.copy_(state[f"amax_history_{direction}"])
-
-    def _save_to_state_dict(self, destination, prefix, keep_vars) -> None:
-        """Store extra state as a byte tensor that distributed checkpoints can load into."""
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not self._keeps_pickled_extra_state():
-            key = prefix + "_extra_state"
-            destination[key] = to_state_dict_entry(destination[key])
+        _plain_state.set_state(self.fp8_meta, state)
 
 '''
 
-_FAQ = """
-    Resuming from a distributed checkpoint
-    --------------------------------------
+_OP_METHODS = '''
+    def _delayed_scaling_meta(self) -> dict[str, Any]:
+        """Forward and backward FP8 metadata in one dict, which is empty for other recipes"""
+        merged = {}
+        for meta in (self._fp8_metas or {}).values():
+            if meta is not None and meta["recipe"].delayed():
+                merged.update(meta)
+        return merged
 
-    With `DelayedScaling`, each module has scaling factors and amax histories that a run needs to resume exactly. `get_extra_state()` returns them as a dict, and `state_dict()` holds that dict as a byte tensor under the `._extra_state` key. `torch.distributed.checkpoint` can load it into a model that has not run yet:
+    def _init_delayed_scaling_state(self, recipe: Recipe) -> None:
+        """Allocate scales and amax histories before the first forward pass"""
+        if self._fp8_metas is None:
+            self.reset_recipe_state(recipe=recipe)
 
-    .. code-block:: python
+    def _set_plain_extra_state(self, state: dict[str, Any] | torch.Tensor) -> None:
+        """Load delayed-scaling state, also before the first forward pass"""
+        counts = (self.num_quantizers("forward"), self.num_quantizers("backward"))
+        state, recipe = _plain_state.read(state, self.__class__.__name__, counts)
+        meta = self._delayed_scaling_meta()
+        if not meta or meta["recipe"].amax_history_len != recipe.amax_history_len:
+            self.reset_recipe_state(recipe=recipe)
+        _plain_state.set_state(self._delayed_scaling_meta(), state)
 
-        model_state, optim_state = get_state_dict(model, optimizer)
-        dcp.load({"model": model_state, "optim": optim_state}, checkpoint_id=path)
-        set_state_dict(model, optimizer, model_state_dict=model_state, optim_state_dict=optim_state)
+'''
 
-    The last call is required, since the state dict holds a copy of the FP8 state. The checkpoint keeps the FP8 state of one rank, so reduce amaxes over all ranks (the default) and save right after a training step.
+_SAVE_TO_STATE_DICT = '''
+    def _save_to_state_dict(self, destination, prefix, keep_vars) -> None:
+        """Store extra state as a tensor, which DCP, safetensors and ONNX export all need."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        key = prefix + torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+        destination[key] = _plain_state.pack(destination[key])
 
-"""  # noqa: E501
+'''
 
+_GET_SIGNATURE = "def get_extra_state(self) -> {}:"
+_SET_SIGNATURE = "def set_extra_state(self, state: {}) -> None:"
 
-def _at_construction(file: str, cls: str, num_gemms: str, anchor: str, digest: str) -> Edit:
-    return Edit(
-        why=f"set {cls}'s metadata at construction",
-        file=f"{PYTORCH}/{file}",
-        scope=f"{cls}.__init__",
-        mentions=anchor,
-        action="before",
-        text=f'self.fp8_meta["num_gemms"] = {num_gemms}\n\n',
-        hashes=(digest,),
-    )
-
-
-EDITS = [
+_MODULE_EDITS: list[Edit | LineEdit] = [
     Edit(
         why="import the format",
         file=BASE,
-        mentions="constants",
-        action="before",
-        text="""
-            from .._extra_state_format import (
-                FORMAT_VERSION,
-                decode,
-                is_encoded,
-                recipe_from_dict,
-                recipe_to_dict,
-                to_state_dict_entry,
-            )
-        """,
-        hashes=("ae2ca0eb55cd",),
+        mentions="_common",
+        action="after",
+        text="from .. import _plain_state",
+        hashes=("bd0d3979dfae", "81a97b39c438"),
     ),
     Edit(
-        why="import the world size",
-        file=BASE + ONE_LINE,
-        mentions="is_fp8_activation_recompute_enabled,",
-        action="before",
-        text="get_distributed_world_size,",
-        hashes=None,
-    ),
-    Edit(
-        why="take and apply the native dict",
+        why="allocate, save and load plain state",
         file=BASE,
         scope=f"{_MODULE}.get_extra_state",
         action="before",
-        text=_METHODS,
+        text=_MODULE_METHODS + _SAVE_TO_STATE_DICT.removeprefix("\n"),
         hashes=("71ba287c5c12",),
     ),
     Edit(
-        why="return the native dict",
+        why="return the dict",
         file=BASE,
         scope=f"{_MODULE}.get_extra_state",
         action="prepend",
         text="""
 
-            if self._has_native_extra_state() and not self._keeps_pickled_extra_state():
-                return self._get_native_extra_state()
+            if self._has_plain_extra_state():
+                return _plain_state.get_state(self, self.fp8_meta, weights=slice(1, None, 3))
         """,
         hashes=("71ba287c5c12",),
     ),
     Edit(
-        why="load the native dict",
+        why="load the dict and its tensor",
         file=BASE,
         scope=f"{_MODULE}.set_extra_state",
         action="prepend",
         text="""
 
-            if is_encoded(state):
-                state = decode(state)
-            if isinstance(state, dict):
-                self._set_native_extra_state(state)
+            if _plain_state.is_state(state):
+                self._set_plain_extra_state(state)
                 return
+
+            # Go back to the state before the first step, unless FP8 weights need the scales
+            if _plain_state.is_empty(state) and self._has_plain_extra_state():
+                if not self.primary_weights_in_fp8:
+                    _plain_state.set_state(self.fp8_meta, None)
         """,
         hashes=("a295480a40a5",),
     ),
-    Edit(
+    LineEdit(
         why="annotate get_extra_state",
-        file=BASE + ONE_LINE,
-        mentions="def get_extra_state",
-        action="replace",
-        text="def get_extra_state(self) -> Union[Dict[str, Any], torch.Tensor]:",
-        hashes=("3d146c890253",),
+        file=BASE,
+        lines=1,
+        digest="3d146c890253",
+        text=_GET_SIGNATURE.format("Union[Dict[str, Any], torch.Tensor]"),
+    ),
+    LineEdit(
+        why="annotate set_extra_state",
+        file=BASE,
+        lines=1,
+        digest="a9a6da0eb2b7",
+        text=_SET_SIGNATURE.format("Union[Dict[str, Any], torch.Tensor]"),
     ),
     Edit(
-        why="annotate set_extra_state",
-        file=BASE + ONE_LINE,
-        mentions="def set_extra_state",
-        action="replace",
-        text="def set_extra_state(self, state: Union[Dict[str, Any], torch.Tensor]) -> None:",
-        hashes=("a9a6da0eb2b7",),
+        why="keep the pickle that Megatron-Core reads",
+        file=f"{PYTORCH}/module/grouped_linear.py",
+        scope="GroupedLinear.set_meta_tensor",
+        action="before",
+        text='''
+            def _has_plain_extra_state(self) -> bool:
+                """Megatron-Core's subclass unpickles the extra state, to shard it by expert."""
+                return super()._has_plain_extra_state() and not hasattr(self, "sharded_state_dict")
+
+        ''',
+        hashes=("80b4d3322ba7",),
     ),
+]
+
+
+def _at_construction(file: str, cls: str, num_gemms: str, after: str, digest: str) -> Edit:
+    return Edit(
+        why=f"set {cls}'s metadata at construction",
+        file=f"{PYTORCH}/{file}",
+        scope=f"{cls}.__init__",
+        mentions=after,
+        action="after",
+        text=f"self._set_up_fp8_metadata(num_gemms={num_gemms})",
+        hashes=(digest,),
+    )
+
+
+_CONSTRUCTION_EDITS = [
     _at_construction("module/linear.py", "Linear", "1", "init_fp8_metadata", "090794aa66dc"),
     _at_construction(
         "module/layernorm_linear.py", "LayerNormLinear", "1", "init_fp8_metadata", "090794aa66dc"
@@ -218,31 +186,122 @@ EDITS = [
         "attention/dot_product_attention/dot_product_attention.py",
         "DotProductAttention",
         "3",
-        "missing_keys",
-        "0b93e2306081",
+        "register_load_state_dict_post_hook",
+        "0cd8007232a8",
     ),
+]
+
+_OP_EDITS: list[Edit | LineEdit] = [
     Edit(
-        why="import the entry",
+        why="import the format",
         file=_OP,
-        mentions="tensor",
-        action="after",
-        text="from .._extra_state_format import to_state_dict_entry",
-        hashes=("7de3767f9a5b",),
+        mentions="_extra_state",
+        action="before",
+        text="from .. import _plain_state",
+        hashes=("d268a87cd4f8",),
     ),
     Edit(
-        why="let DCP load an operation's state",
+        why="allocate, save and load plain state",
         file=_OP,
         scope="BasicOperation.get_extra_state",
         action="before",
-        text='''
-            def _save_to_state_dict(self, destination, prefix, keep_vars) -> None:
-                """Store extra state as a byte tensor that distributed checkpoints can load into"""
-                super()._save_to_state_dict(destination, prefix, keep_vars)
-                key = prefix + "_extra_state"
-                destination[key] = to_state_dict_entry(destination[key])
-
-        ''',
+        text=_OP_METHODS + _SAVE_TO_STATE_DICT.removeprefix("\n"),
         hashes=("76d803ced22f",),
+    ),
+    Edit(
+        why="return the dict",
+        file=_OP,
+        scope="BasicOperation.get_extra_state",
+        action="prepend",
+        text="""
+
+            meta = self._delayed_scaling_meta()
+            if meta:
+                return _plain_state.get_state(self, meta, weights=slice(1, None, 2))
+        """,
+        hashes=("76d803ced22f",),
+    ),
+    Edit(
+        why="load the dict and its tensor",
+        file=_OP,
+        scope="BasicOperation.set_extra_state",
+        action="prepend",
+        text="""
+            if _plain_state.is_state(state):
+                self._set_plain_extra_state(state)
+                return
+
+            # Go back to the state before the first step, unless FP8 weights need the scales
+            if _plain_state.is_empty(state) and not getattr(self, "_with_quantized_weight", False):
+                _plain_state.set_state(self._delayed_scaling_meta(), None)
+
+        """,
+        hashes=("7be52010b1e6",),
+    ),
+    LineEdit(
+        why="annotate get_extra_state",
+        file=_OP,
+        lines=1,
+        digest="3d146c890253",
+        text=_GET_SIGNATURE.format("dict[str, Any] | torch.Tensor"),
+    ),
+    LineEdit(
+        why="annotate set_extra_state",
+        file=_OP,
+        lines=1,
+        digest="e1d63c0f092e",
+        text=_SET_SIGNATURE.format("Optional[dict[str, Any] | torch.Tensor]"),
+    ),
+]
+
+_FAQ = """
+    Resuming from a distributed checkpoint
+    --------------------------------------
+
+    With `DelayedScaling`, each module has scaling factors and amax histories, which a run needs to resume exactly. `get_extra_state()` returns them as a dict, and `state_dict()` holds that dict as a byte tensor under the `._extra_state` key. `torch.distributed.checkpoint` loads in place, so this state must exist before the load. Modules allocate it at construction inside `quantized_model_init` or `autocast`. Otherwise, call `initialize_fp8_state`:
+
+    .. code-block:: python
+
+        te.initialize_fp8_state(model, recipe)
+        model_state, optim_state = get_state_dict(model, optimizer)
+        dcp.load({"model": model_state, "optim": optim_state}, checkpoint_id=path)
+        set_state_dict(model, optimizer, model_state_dict=model_state, optim_state_dict=optim_state)
+
+    The last call is required, since the state dict holds a copy of the FP8 state. If the recipe is not known, or only some modules had run in FP8, pass `planner=te.TELoadPlanner()` to `dcp.load`.
+
+    The checkpoint keeps each module's FP8 state from one rank. If the ranks may have differed, the other ranks raise an `InexactResumeWarning` when they load it. They agree if amaxes are reduced over all ranks (the default), sharded weights are not stored in FP8, and the checkpoint is saved right after a training step.
+
+"""  # noqa: E501
+
+_PUBLIC_NAMES = [
+    Edit(
+        why="export the public names",
+        file=f"{PYTORCH}/__init__.py",
+        mentions="get_cpu_offload_context",
+        action="before",
+        hashes=None,
+        text="""
+        from transformer_engine.pytorch._plain_state import InexactResumeWarning
+        from transformer_engine.pytorch.fp8_checkpoint import TELoadPlanner, initialize_fp8_state
+        """,
+    ),
+    Edit(
+        why="list the public names",
+        file="docs/api/pytorch.rst",
+        mentions="Data types",
+        action="before",
+        text="""
+            Distributed checkpoints
+            -----------------------
+
+            .. autoapifunction:: transformer_engine.pytorch.initialize_fp8_state
+
+            .. autoapiclass:: transformer_engine.pytorch.TELoadPlanner
+
+            .. autoapiclass:: transformer_engine.pytorch.InexactResumeWarning
+
+        """,
+        hashes=None,
     ),
     Edit(
         why="say how to resume",
@@ -252,6 +311,62 @@ EDITS = [
         text=_FAQ,
         hashes=None,
     ),
+]
+
+# Upstream's DCP tests drop the extra state under delayed scaling, and allow for the difference.
+_WORKAROUNDS = [
+    LineEdit(
+        why="save the extra state in test_dcp_output_parity",
+        file=_FSDP2_TESTS,
+        lines=11,
+        digest="363c01df65df",
+        text="model_state = model.state_dict()",
+    ),
+    LineEdit(
+        why="save the extra state in test_dcp_resharding_save",
+        file=_FSDP2_TESTS,
+        lines=6,
+        digest="e86be3473038",
+        text="model_state = model.state_dict()",
+    ),
+    LineEdit(
+        why="load the extra state in both DCP tests",
+        file=_FSDP2_TESTS,
+        lines=6,
+        digest="575bd575c7b7",
+        text="model2_state = model2.state_dict()",
+        times=2,
+    ),
+    LineEdit(
+        why="load strictly in both DCP tests",
+        file=_FSDP2_TESTS,
+        lines=8,
+        digest="6b7a10e5fe0f",
+        text='model2.load_state_dict(state_to_load["model"])',
+        times=2,
+    ),
+    LineEdit(
+        why="drop the comment on delayed scaling's tolerance in test_dcp_output_parity",
+        file=_FSDP2_TESTS,
+        lines=4,
+        digest="a54638b1d89e",
+    ),
+    LineEdit(
+        why="drop delayed scaling's tolerance in test_dcp_output_parity",
+        file=_FSDP2_TESTS,
+        lines=7,
+        digest="64af348b8084",
+        text="if recipe.float8_current_scaling():",
+        times=2,
+    ),
+]
+
+EDITS: list[Edit | LineEdit] = [
+    *_MODULE_EDITS,
+    *_CONSTRUCTION_EDITS,
+    *_OP_EDITS,
+    *_PUBLIC_NAMES,
+    *_WORKAROUNDS,
     run_in_qa(
         "L0_pytorch_unittest", "pytest_test_checkpoint.xml", "tests/pytorch/test_extra_state.py"
     ),

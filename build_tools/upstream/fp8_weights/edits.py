@@ -1,74 +1,39 @@
-"""Load quantized weights from a DCP checkpoint that has another sharding."""
+"""Have the load planner of the first pull request write each FP8 weight as a whole."""
 
 from ...editing import Edit
-from .. import BASE, PYTORCH, run_in_qa
+from .. import PYTORCH, run_in_qa
+from ..line_edits import LineEdit
 
+_PLANNER = f"{PYTORCH}/fp8_checkpoint.py"
 
-def _keep_slicing(file: str, cls: str, why: str, hashes: tuple[str, ...]) -> Edit:
-    return Edit(
-        why=f"leave {cls} as it is",
-        file=f"{PYTORCH}/tensor/{file}",
-        scope=f"{cls}.dequantize",
+EDITS: list[Edit | LineEdit] = [
+    Edit(
+        why="import the planner for FP8 weights",
+        file=_PLANNER,
+        mentions="BasicOperation",
         action="after",
-        text=f'''
-
-            def __get_tensor_shard__(self, index):
-                """{why}"""
-                return self
-        ''',
-        hashes=hashes,
-    )
-
-
-EDITS = [
-    Edit(
-        why="have DCP load a quantized tensor whole",
-        file=f"{PYTORCH}/quantized_tensor.py",
-        scope="QuantizedTensor.untyped_storage",
-        action="after",
-        text='''
-
-            def __get_tensor_shard__(self, index: Any) -> QuantizedTensor:
-                """Tensor that ``torch.distributed.checkpoint`` saves, or loads into."""
-                # pylint: disable=unused-argument
-                from .tensor._dcp import get_tensor_shard
-
-                return get_tensor_shard(self)
-        ''',
-        hashes=("c895853c864a",),
-    ),
-    _keep_slicing(
-        "hybrid_tensor.py",
-        "HybridQuantizedTensor",
-        "Let DCP slice the sub-storages, since one cannot be restored from the other.",
-        ("31a81ced8777",),
-    ),
-    _keep_slicing(
-        "identity_tensor.py",
-        "IdentityTensor",
-        "Let DCP write to slices, which are views.",
-        ("35e32596f4ad",),
+        text="from .tensor._dcp import FP8WeightLoadPlanner",
+        hashes=None,
     ),
     Edit(
-        why="import the unifying of scales",
-        file=BASE,
-        mentions="Float8CurrentScalingQuantizer",
-        action="before",
-        text="from ..tensor._dcp import unify_current_scale",
-        hashes=("cf7a18cb7d6c",),
+        why="drop the import of the default planner",
+        file=_PLANNER,
+        mentions="DefaultLoadPlanner",
+        action="replace",
+        text="from torch.distributed.checkpoint import LoadPlan, ReadItem",
+        hashes=None,
     ),
-    Edit(
-        why="give loaded shards one scale",
-        file=BASE,
-        scope="TransformerEngineBaseModule._load_from_state_dict",
-        action="append",
-        text="""
-            if self.primary_weights_in_fp8 and self.tp_size == 1:
-                for param in self.parameters(recurse=False):
-                    if isinstance(param, DTensor) and self.is_fsdp2:
-                        unify_current_scale(param)
-        """,
-        hashes=("a257e5a62d51",),
+    LineEdit(
+        why="extend the planner for FP8 weights",
+        file=_PLANNER,
+        lines=2,
+        digest="50c68962f2b3",
+        text='''\
+class TELoadPlanner(FP8WeightLoadPlanner):
+    """Load planner for ``torch.distributed.checkpoint`` that takes FP8 state of any size.
+
+    It also loads FP8 weights (per-tensor or block scaling) that were saved with another sharding.
+''',
     ),
     run_in_qa(
         "L1_pytorch_distributed_unittest",

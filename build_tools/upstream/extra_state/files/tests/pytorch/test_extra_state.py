@@ -1,199 +1,271 @@
-"""Saving and loading the delayed-scaling state of modules."""
+"""Delayed-scaling state is plain data, which DCP can load into a model that has not run."""
 
-import copy
+import contextlib
 import io
 import pickle
-from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
-from transformer_engine.common.recipe import DelayedScaling, Format
+from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling, Format
 from transformer_engine.pytorch._extra_state import UNSAFE_PICKLE_EXTRA_STATE_ENV
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 fp8_available, reason_for_no_fp8 = te.is_fp8_available(return_reason=True)
 pytestmark = pytest.mark.skipif(not fp8_available, reason=reason_for_no_fp8)
 
-SIZE = 32
-RECIPE = DelayedScaling(margin=1, amax_history_len=4, fp8_format=Format.E4M3)
-MODULES: dict[str, Callable[[], torch.nn.Module]] = {
+SIZE = 64
+RECIPE = DelayedScaling(amax_history_len=4)
+TENSOR_KEYS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
+
+
+class TwoExperts(te.GroupedLinear):
+    def __init__(self):
+        super().__init__(2, SIZE, SIZE)
+
+    def forward(self, x):
+        return super().forward(x.view(-1, SIZE), [32, 32])
+
+
+LAYERS = {
     "Linear": lambda: te.Linear(SIZE, SIZE),
     "LayerNormLinear": lambda: te.LayerNormLinear(SIZE, SIZE),
     "LayerNormMLP": lambda: te.LayerNormMLP(SIZE, SIZE),
-    "GroupedLinear": lambda: te.GroupedLinear(2, SIZE, SIZE),
+    "GroupedLinear": TwoExperts,
+    "TransformerLayer": lambda: te.TransformerLayer(
+        SIZE, SIZE, 4, hidden_dropout=0, attention_dropout=0, fuse_qkv_params=True
+    ),
+    "ops": lambda: te.ops.Sequential(te.ops.BasicLinear(SIZE, SIZE), te.ops.GELU()),
 }
 
 
 @pytest.fixture(autouse=True)
-def clean_state(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+def new_process(monkeypatch):
     monkeypatch.delenv(UNSAFE_PICKLE_EXTRA_STATE_ENV, raising=False)
-    yield
     FP8GlobalStateManager.reset()
 
 
-def run(module: torch.nn.Module, seed: int = 0, recipe: DelayedScaling = RECIPE) -> list:
-    """Outputs and input gradients of three FP8 passes."""
+def build(layer="Linear", seed=0):
     torch.manual_seed(seed)
-    args = [[SIZE // 2] * 2] if isinstance(module, te.GroupedLinear) else []
-    results = []
-    for _ in range(3):
-        x = torch.randn(SIZE, SIZE, device="cuda", requires_grad=True)
+    return LAYERS[layer]()
+
+
+def train(model, steps=range(3), recipe=RECIPE):
+    """The output of each step."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    outputs = []
+    for step in steps:
+        torch.manual_seed(step)
         with te.autocast(recipe=recipe):
-            y = module(x, *args)
-        y.square().sum().backward()
-        results += [y.detach(), x.grad]
-    return results
+            output = model(torch.randn(32, 2, SIZE, device="cuda", requires_grad=True))
+        output.square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        outputs.append(output.detach().clone())
+    return outputs
 
 
-def trained(name: str = "Linear") -> torch.nn.Module:
-    module = MODULES[name]()
-    run(module)
-    return module
+def trained(model):
+    train(model)
+    return model
 
 
-def buffers(module: te.Linear) -> dict[str, torch.Tensor]:
+def load(model, path, planner=None):
+    state_dict = model.state_dict()
+    dcp.load(state_dict, checkpoint_id=path, planner=planner)
+    model.load_state_dict(state_dict)
+    return model
+
+
+def buffers(module):
+    """Copies of a module's live scales and amax histories."""
     return {
-        f"{key}_{direction}": getattr(module.fp8_meta[f"scaling_{direction}"], key).cpu().clone()
-        for key in ("scale", "amax_history")
+        f"{name}_{direction}": getattr(module.fp8_meta[f"scaling_{direction}"], name).cpu().clone()
+        for name in ("scale", "amax_history")
         for direction in ("fwd", "bwd")
     }
 
 
-def assert_equal(actual: object, expected: object) -> None:
+def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def dcp_load(module: torch.nn.Module, path: Path) -> torch.nn.Module:
-    state_dict = module.state_dict()
-    dcp.load(state_dict, checkpoint_id=path)
-    module.load_state_dict(state_dict)
-    return module
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("how", ["initialize", "quantized_model_init", "autocast", "planner"])
+def test_resume_is_exact(layer, how, tmp_path):
+    def new_model(seed):
+        FP8GlobalStateManager.reset()
+        has_context = how in ("quantized_model_init", "autocast")
+        with getattr(te, how)(recipe=RECIPE) if has_context else contextlib.nullcontext():
+            return build(layer, seed)
+
+    model = trained(new_model(seed=0))
+    dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+    expected = train(model, range(3, 6))
+
+    model = new_model(seed=1)
+    if how == "initialize" or (how, layer) == ("autocast", "ops"):
+        te.initialize_fp8_state(model, RECIPE)
+    load(model, tmp_path, te.TELoadPlanner() if how == "planner" else None)
+    assert_equal(train(model, range(3, 6)), expected)
 
 
-def legacy_state(module: te.Linear) -> dict:
-    return {"recipe": RECIPE, "extra_fp8_variables": {"num_gemms": 1}, **buffers(module)}
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("is_initialized", [False, True])
+def test_rollback_to_step_0(layer, is_initialized):
+    model = build(layer)
+    if is_initialized:
+        te.initialize_fp8_state(model, RECIPE)
+    at_start = {key: value.clone() for key, value in model.state_dict().items()}
+    expected = train(model)
+    model.load_state_dict(at_start)
+    assert_equal(train(model), expected)
 
 
-def as_tensor(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+@pytest.mark.parametrize("layer", ["TransformerLayer", "ops"])
+def test_initialize_does_not_change_a_run(layer):
+    expected = train(build(layer), range(6))
+    model = build(layer)
+    te.initialize_fp8_state(model, RECIPE)
+    outputs = train(model, range(3))
+    te.initialize_fp8_state(model, RECIPE)
+    assert_equal(outputs + train(model, range(3, 6)), expected)
 
 
-def test_extra_state_is_plain_data() -> None:
-    module, file = trained(), io.BytesIO()
-    torch.save(module.get_extra_state(), file)
-    state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    assert isinstance(state, dict)
-    assert state["recipe"]["margin"] == RECIPE.margin
-    new = MODULES["Linear"]()
-    new.set_extra_state(state)
-    assert_equal(buffers(new), buffers(module))
+def test_first_autocast_decides_the_recipe():
+    recipe = DelayedScaling(amax_history_len=2, fp8_format=Format.E4M3)
+    expected = train(build("LayerNormMLP"), recipe=recipe)
+    model = build("LayerNormMLP")
+    te.initialize_fp8_state(model, RECIPE)
+    assert_equal(train(model, recipe=recipe), expected)
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_dcp_resumes_new_module(name: str, tmp_path: Path) -> None:
-    module = trained(name)
-    dcp.save(module.state_dict(), checkpoint_id=tmp_path)
-    expected = run(module, seed=1)
-    assert_equal(run(dcp_load(MODULES[name](), tmp_path), seed=1), expected)
+def test_stateless_recipe_has_no_state():
+    model = build()
+    te.initialize_fp8_state(model, Float8CurrentScaling())
+    assert model.state_dict()["_extra_state"].numel() == 0
 
 
-def test_dcp_rolls_back_running_module(tmp_path: Path) -> None:
-    module = trained()
-    dcp.save(module.state_dict(), checkpoint_id=tmp_path)
-    expected = run(module, seed=1)
-    assert_equal(run(dcp_load(module, tmp_path), seed=1), expected)
+def test_extra_state_is_a_dict_of_cpu_tensors():
+    model = trained(build())
+    state = model.get_extra_state()
+    assert_equal({key: state[key] for key in TENSOR_KEYS}, buffers(model))
+    loaded = build()
+    loaded.set_extra_state(state)
+    assert_equal(buffers(loaded), buffers(model))
 
 
-def test_dcp_loads_checkpoint_without_fp8_state(tmp_path: Path) -> None:
-    module = MODULES["Linear"]()
-    dcp.save(module.state_dict(), checkpoint_id=tmp_path)
-    assert_equal(dcp_load(trained(), tmp_path).weight, module.weight)
-
-
-def test_dcp_resumes_operation(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setenv(UNSAFE_PICKLE_EXTRA_STATE_ENV, "1")
-    op, new = (te.ops.Sequential(te.ops.BasicLinear(SIZE, SIZE)) for _ in range(2))
-    run(op)
-    dcp.save(op.state_dict(), checkpoint_id=tmp_path)
-    saved = pickle.loads(op[0].get_extra_state().numpy().tobytes())
-    dcp_load(new, tmp_path)
-    loaded = pickle.loads(new[0].get_extra_state().numpy().tobytes())
-    assert_equal(loaded["forward"]["scale_fwd"], saved["forward"]["scale_fwd"])
-
-
-def test_state_outlasts_high_precision_pass() -> None:
-    module, new = trained(), MODULES["Linear"]()
-    module(torch.randn(SIZE, SIZE, device="cuda"))
-    new.load_state_dict(module.state_dict())
-    assert_equal(buffers(new), buffers(module))
-
-
-def test_recipe_with_function() -> None:
-    recipe = DelayedScaling(amax_history_len=4, amax_compute_algo=lambda h: 2 * h.amax(dim=0))
-    module, new = MODULES["Linear"](), MODULES["Linear"]()
-    run(module, recipe=recipe)
-    new.load_state_dict(module.state_dict())
-    expected = run(module, 1, recipe)
-    assert_equal(run(new, 1, recipe), expected)
-
-
-def test_torch_save_and_deepcopy() -> None:
-    module, new, file = trained(), MODULES["Linear"](), io.BytesIO()
-    torch.save(copy.deepcopy(module.state_dict()), file)
-    state_dict = torch.load(io.BytesIO(file.getvalue()), weights_only=True, map_location="cuda")
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_state_dict_holds_only_tensors(device):
+    model = trained(build())
+    file = io.BytesIO()
+    torch.save(model.state_dict(), file)
+    file.seek(0)
+    state_dict = torch.load(file, weights_only=True)
     assert type(state_dict["_extra_state"]) is torch.Tensor
-    new.load_state_dict(state_dict)
-    assert_equal(buffers(new), buffers(module))
+    loaded = build()
+    loaded.load_state_dict({key: value.to(device) for key, value in state_dict.items()})
+    assert_equal(buffers(loaded), buffers(model))
 
 
-def test_safetensors() -> None:
-    safetensors = pytest.importorskip("safetensors.torch")
-    module, new = trained(), MODULES["Linear"]()
-    new.load_state_dict(safetensors.load(safetensors.save(module.state_dict())))
-    assert_equal(buffers(new), buffers(module))
+def test_copy_of_a_state_dict_can_be_loaded_into(tmp_path):
+    model = trained(build())
+    dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+    loaded = build()
+    te.initialize_fp8_state(loaded, RECIPE)
+    state_dict = {key: value.detach().clone() for key, value in loaded.state_dict().items()}
+    dcp.load(state_dict, checkpoint_id=tmp_path)
+    loaded.load_state_dict(state_dict)
+    assert_equal(buffers(loaded), buffers(model))
 
 
-def test_megatron_module_keeps_pickle() -> None:
-    module = trained("GroupedLinear")
-    vars(module)["sharded_state_dict"] = module.state_dict
-    state = pickle.loads(module.state_dict()["_extra_state"].numpy().tobytes())
-    assert state["extra_fp8_variables"]["num_gemms"] == 2
-    assert_equal(state["scale_fwd"], buffers(module)["scale_fwd"])
+def test_state_outlasts_a_pass_in_high_precision():
+    model = trained(build())
+    model(torch.randn(32, SIZE, device="cuda"))
+    loaded = build()
+    loaded.load_state_dict(model.state_dict())
+    assert_equal(buffers(loaded), buffers(model))
 
 
-def test_dcp_loads_legacy_pickle(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+@pytest.mark.parametrize("cause", ["damaged", "Linear"], ids=["damaged", "other_module"])
+def test_bad_state_changes_nothing(cause):
+    state = trained(build("Linear" if cause == "damaged" else "LayerNormMLP")).state_dict()
+    state = torch.tensor(state["_extra_state"].tolist(), dtype=torch.uint8)
+    if cause == "damaged":
+        state[-10] ^= 1
+    model = trained(build(seed=1))
+    expected = buffers(model)
+    with pytest.raises(RuntimeError, match=cause):
+        model.set_extra_state(state)
+    assert_equal(buffers(model), expected)
+
+
+@pytest.mark.parametrize("old_format", ["tensor", "BytesIO"])
+def test_planner_loads_old_checkpoint(old_format, tmp_path, monkeypatch):
+    model = trained(build())
+    old = {"recipe": RECIPE, "extra_fp8_variables": {"num_gemms": 1}, **buffers(model)}
+    if old_format == "tensor":
+        entry = torch.frombuffer(bytearray(pickle.dumps(old)), dtype=torch.uint8)
+    else:
+        entry = io.BytesIO()
+        torch.save(old, entry)
+    dcp.save({**model.state_dict(), "_extra_state": entry}, checkpoint_id=tmp_path)
     monkeypatch.setenv(UNSAFE_PICKLE_EXTRA_STATE_ENV, "1")
-    module = trained()
-    pickled = as_tensor(pickle.dumps(legacy_state(module)))
-    dcp.save({**module.state_dict(), "_extra_state": pickled}, checkpoint_id=tmp_path)
-    assert_equal(buffers(dcp_load(MODULES["Linear"](), tmp_path)), buffers(module))
+    assert_equal(buffers(load(build(), tmp_path, te.TELoadPlanner())), buffers(model))
 
 
-def test_legacy_bytes_io(monkeypatch: pytest.MonkeyPatch) -> None:
+def test_planner_loads_empty_state(tmp_path):
+    model = build()
+    dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+    expected = train(model)
+    assert_equal(train(load(model, tmp_path, te.TELoadPlanner())), expected)
+
+
+def test_planner_leaves_state_dict_alone_if_load_fails(tmp_path):
+    dcp.save(trained(build()).state_dict(), checkpoint_id=tmp_path)
+    for file in tmp_path.glob("*.distcp"):
+        file.unlink()
+    state_dict = build().state_dict()
+    with pytest.raises(dcp.CheckpointException, match="distcp"):
+        dcp.load(state_dict, checkpoint_id=tmp_path, planner=te.TELoadPlanner())
+    assert state_dict["_extra_state"].numel() == 0
+
+
+def test_megatron_modules(tmp_path, monkeypatch):
+    """Megatron-Core's modules have this method, and its GroupedLinear unpickles the state."""
+
+    class Linear(te.Linear):
+        sharded_state_dict = torch.nn.Module.state_dict
+
+    class GroupedLinear(TwoExperts):
+        sharded_state_dict = torch.nn.Module.state_dict
+
+    model = trained(torch.nn.Sequential(Linear(SIZE, SIZE), GroupedLinear()))
+    entry = model[1].sharded_state_dict()["_extra_state"]
+    assert_equal(pickle.loads(entry.numpy().tobytes())["scale_fwd"], buffers(model[1])["scale_fwd"])
+
+    dcp.save(model.state_dict(), checkpoint_id=tmp_path)
     monkeypatch.setenv(UNSAFE_PICKLE_EXTRA_STATE_ENV, "1")
-    module, new, file = trained(), MODULES["Linear"](), io.BytesIO()
-    torch.save(legacy_state(module), file)
-    new.set_extra_state(file)
-    assert_equal(buffers(new), buffers(module))
+    loaded = torch.nn.Sequential(Linear(SIZE, SIZE), GroupedLinear())
+    load(loaded, tmp_path, te.TELoadPlanner())
+    assert_equal(list(map(buffers, loaded)), list(map(buffers, model)))
 
 
-def test_invalid_state_changes_nothing() -> None:
-    other, module = trained("LayerNormMLP").get_extra_state(), trained()
-    expected, own = buffers(module), module.state_dict()["_extra_state"]
-    newer = own.numpy().tobytes().replace(b'"version":1', b'"version":2')
-    for state, message in (
-        (own[:-4], "truncated"),
-        (as_tensor(newer), "Unsupported version"),
-        (other, "does not fit Linear"),
-    ):
-        with pytest.raises(RuntimeError, match=message):
-            module.set_extra_state(state)
-        assert_equal(buffers(module), expected)
+def test_subclass_keeps_its_own_keys():
+    class Counting(te.Linear):
+        count = 0
 
+        def get_extra_state(self):
+            return {"fp8": super().get_extra_state(), "count": self.count}
 
-def test_new_module_refuses_state_of_other_module() -> None:
-    with pytest.raises(RuntimeError, match="does not fit Linear"):
-        MODULES["Linear"]().set_extra_state(trained("LayerNormMLP").get_extra_state())
+        def set_extra_state(self, state):
+            super().set_extra_state(state["fp8"])
+            self.count = state["count"]
+
+    model = trained(Counting(SIZE, SIZE))
+    model.count = 3
+    loaded = Counting(SIZE, SIZE)
+    loaded.load_state_dict(model.state_dict())
+    assert loaded.count == 3
+    assert_equal(buffers(loaded), buffers(model))

@@ -1,7 +1,9 @@
 """FP8 training under FSDP2 resumes exactly from DCP. Launched by test_dcp_resume.py."""
 
+import contextlib
 import datetime
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,7 +33,8 @@ RECIPE = DelayedScaling(amax_history_len=16)
 
 @pytest.fixture(scope="module")
 def mesh() -> Iterator[DeviceMesh]:
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    world_size = int(os.environ["WORLD_SIZE"])
     if torch.cuda.device_count() < world_size:
         # NCCL lets ranks share a GPU if it takes them to be on different hosts.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
@@ -62,12 +65,18 @@ def build(mesh: DeviceMesh, seed: int) -> tuple[torch.nn.Module, torch.optim.Opt
     return model, torch.optim.AdamW(model.parameters())
 
 
-def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, steps: range) -> list:
+def train(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    steps: range,
+    recipe: DelayedScaling = RECIPE,
+    group: dist.ProcessGroup | None = None,
+) -> list:
     """The output of each step. Each rank has its own data."""
     outputs = []
     for step in steps:
         torch.manual_seed(100 * step + dist.get_rank())
-        with te.autocast(recipe=RECIPE):
+        with te.autocast(recipe=recipe, amax_reduction_group=group):
             output = model(torch.randn(16, 2, HIDDEN_SIZE, device="cuda"))
         output.square().mean().backward()
         optimizer.step()
@@ -78,6 +87,31 @@ def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, steps: range
 
 def get_state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict:
     return dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(model, optimizer)))
+
+
+@contextlib.contextmanager
+def inexact_resume_warnings() -> Iterator[list]:
+    found: list = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield found
+    found.extend(warning for warning in caught if warning.category is te.InexactResumeWarning)
+
+
+def resume(model: torch.nn.Module, optimizer: torch.optim.Optimizer, path: Path) -> bool:
+    """Load a checkpoint, and return whether any rank was warned."""
+    te.initialize_fp8_state(model, RECIPE)
+    state = get_state(model, optimizer)
+    with inexact_resume_warnings() as warned:
+        dcp.load(state, checkpoint_id=path)
+        set_state_dict(model, optimizer, **state)
+    return on_any_rank(bool(warned))
+
+
+def on_any_rank(condition: bool) -> bool:
+    conditions = [False] * dist.get_world_size()
+    dist.all_gather_object(conditions, condition)
+    return any(conditions)
 
 
 @pytest.mark.parametrize("mode", ["sync", "async", "async_with_writer"])
@@ -94,9 +128,7 @@ def test_resume_is_exact(mode: str, mesh: DeviceMesh, path: Path) -> None:
     expected = train(model, optimizer, range(3, 6))
 
     model, optimizer = build(mesh, seed=1)
-    state = get_state(model, optimizer)
-    dcp.load(state, checkpoint_id=path)
-    set_state_dict(model, optimizer, **state)
+    assert not resume(model, optimizer, path)
     torch.testing.assert_close(train(model, optimizer, range(3, 6)), expected, rtol=0, atol=0)
 
 
@@ -125,3 +157,35 @@ def test_full_state_dict_from_rank_0(mesh: DeviceMesh) -> None:
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
     set_model_state_dict(model, state, options=options)
     torch.testing.assert_close(train(model, optimizer, range(3, 4)), expected, rtol=0, atol=0)
+
+
+def test_ranks_that_differ_resume_exactly_or_warn(mesh: DeviceMesh, path: Path) -> None:
+    recipe = DelayedScaling(amax_history_len=16, reduce_amax=False)
+    model, optimizer = build(mesh, seed=0)
+    train(model, optimizer, range(3), recipe)
+    dcp.save(get_state(model, optimizer), checkpoint_id=path)
+    (expected,) = train(model, optimizer, range(3, 4), recipe)
+
+    model, optimizer = build(mesh, seed=1)
+    warned = resume(model, optimizer, path)
+    (output,) = train(model, optimizer, range(3, 4), recipe)
+    assert warned == on_any_rank(not torch.equal(output, expected))
+
+
+@pytest.mark.parametrize("cause", ["no_reduction", "smaller_group", "evaluation", None])
+def test_state_of_another_rank_warns_if_it_may_differ(cause: str | None, mesh: DeviceMesh) -> None:
+    recipe = DelayedScaling(amax_history_len=16, reduce_amax=cause != "no_reduction")
+    groups = [dist.new_group([rank]) for rank in range(dist.get_world_size())]
+    group = groups[dist.get_rank()] if cause == "smaller_group" else None
+    FP8GlobalStateManager.reset()
+    module = te.Linear(HIDDEN_SIZE, HIDDEN_SIZE)
+    train(module, torch.optim.AdamW(module.parameters()), range(2), recipe, group)
+    if cause == "evaluation":
+        with torch.no_grad(), te.autocast(recipe=recipe):
+            module(torch.randn(16, HIDDEN_SIZE, device="cuda"))
+
+    of_rank_0 = [module.get_extra_state()]
+    dist.broadcast_object_list(of_rank_0)
+    with inexact_resume_warnings() as warned:
+        te.Linear(HIDDEN_SIZE, HIDDEN_SIZE).set_extra_state(of_rank_0[0])
+    assert bool(warned) == (cause is not None and dist.get_rank() != 0)

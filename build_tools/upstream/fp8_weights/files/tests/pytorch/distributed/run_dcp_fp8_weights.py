@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import pickle
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,12 +22,14 @@ from transformer_engine.common.recipe import (
 )
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-ROWS, COLUMNS = 256, 512
+ROWS = 256
+COLUMNS = 512
 
 
 @pytest.fixture(scope="module")
 def mesh() -> Iterator[DeviceMesh]:
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    world_size = int(os.environ["WORLD_SIZE"])
     if torch.cuda.device_count() < world_size:
         # NCCL lets ranks share a GPU if it takes them to be on different hosts.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
@@ -68,7 +71,7 @@ def build(recipe: Recipe, mesh: DeviceMesh | None = None) -> te.Linear:
 
 def load(layer: te.Linear, path: Path) -> te.Linear:
     state_dict = {"weight": layer.state_dict()["weight"]}
-    dcp.load(state_dict, checkpoint_id=path)
+    dcp.load(state_dict, checkpoint_id=path, planner=te.TELoadPlanner())
     layer.load_state_dict(state_dict, strict=False)
     return layer
 
@@ -120,7 +123,8 @@ def test_fp8_shards_into_whole_weight(recipe: Recipe, mesh: DeviceMesh, path: Pa
 def test_bf16_shards_into_whole_weight(
     dim: int, recipe: Recipe, mesh: DeviceMesh, path: Path
 ) -> None:
-    weight, reference = random_weight(), build(recipe)
+    weight = random_weight()
+    reference = build(recipe)
     reference.load_state_dict({"weight": weight}, strict=False)
     dcp.save({"weight": distribute_tensor(weight, mesh, [Shard(dim)])}, checkpoint_id=path)
     expected = reference.weight.dequantize().detach()
@@ -128,36 +132,42 @@ def test_bf16_shards_into_whole_weight(
 
 
 @pytest.mark.parametrize("dim", [0, 1])
-@pytest.mark.parametrize("factor", [0, 1], ids=["zero_shard", "random"])
 def test_bf16_shards_into_sharded_weight(
-    dim: int, factor: int, recipe: Recipe, mesh: DeviceMesh, path: Path
+    dim: int, recipe: Recipe, mesh: DeviceMesh, path: Path
 ) -> None:
     weight = random_weight()
-    weight[: ROWS // 2] *= factor
-    if not recipe.delayed():
-        weight /= 2**20  # So small that a scale of 1 would lose it
     dcp.save({"weight": distribute_tensor(weight, mesh, [Shard(dim)])}, checkpoint_id=path)
-    layer = load(build(recipe, mesh), path)
+    layer = build(recipe, mesh)
+    if recipe.float8_current_scaling():
+        before = gather(layer)
+        with pytest.raises(dcp.CheckpointException, match="uses current scaling"):
+            load(layer, path)
+        torch.testing.assert_close(gather(layer), before, rtol=0, atol=0)
+        return
 
     # With this input, the forward pass returns the weight that FSDP2 has gathered.
+    load(layer, path)
     with torch.no_grad(), te.autocast(recipe=recipe):
         gathered = layer(torch.eye(COLUMNS, dtype=weight.dtype, device="cuda")).T
-    # E4M3 rounds by up to 1/16, and a shard may be rounded twice.
-    torch.testing.assert_close(gathered, weight, rtol=0.14, atol=weight.abs().max().item() / 1000)
+    # E4M3 rounds by up to 1/16.
+    torch.testing.assert_close(gathered, weight, rtol=0.07, atol=weight.abs().max().item() / 1000)
 
 
-def test_load_after_failed_load(recipe: Recipe, mesh: DeviceMesh, path: Path) -> None:
-    weight, reference = random_weight(), build(recipe)
-    reference.load_state_dict({"weight": weight}, strict=False)
-    for name, values, dim in (("broken", -weight, 0), ("good", weight, 1)):
-        dcp.save(
-            {"weight": distribute_tensor(values, mesh, [Shard(dim)])}, checkpoint_id=path / name
-        )
-    (path / "broken" / "__1_0.distcp").unlink(missing_ok=True)
+@pytest.mark.parametrize("missing", ["file", "piece"])
+def test_incomplete_checkpoint_leaves_weight_alone(
+    missing: str, recipe: Recipe, mesh: DeviceMesh, path: Path
+) -> None:
+    dcp.save({"weight": distribute_tensor(random_weight(), mesh, [Shard(0)])}, checkpoint_id=path)
+    if dist.get_rank() == 0 and missing == "file":
+        (path / "__1_0.distcp").unlink()
+    if dist.get_rank() == 0 and missing == "piece":
+        metadata = dcp.FileSystemReader(path).read_metadata()
+        metadata.state_dict_metadata["weight"].chunks.pop()
+        (path / ".metadata").write_bytes(pickle.dumps(metadata))
+    dist.barrier()
 
-    state_dict = {"weight": build(recipe).state_dict()["weight"]}
+    layer = build(recipe)
+    before = layer.weight.dequantize()
     with pytest.raises(dcp.CheckpointException):
-        dcp.load(state_dict, checkpoint_id=path / "broken")
-    dcp.load(state_dict, checkpoint_id=path / "good")
-    loaded = state_dict["weight"].dequantize()
-    torch.testing.assert_close(loaded, reference.weight.dequantize(), rtol=0, atol=0)
+        load(layer, path)
+    torch.testing.assert_close(layer.weight.dequantize(), before, rtol=0, atol=0)

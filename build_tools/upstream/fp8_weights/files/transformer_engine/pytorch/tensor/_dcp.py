@@ -1,111 +1,115 @@
-"""Loading quantized tensors from a ``torch.distributed.checkpoint`` (DCP).
+"""Loading FP8 weights that ``torch.distributed.checkpoint`` (DCP) has stored in several pieces.
 
-If a tensor was saved with another sharding, DCP loads each piece with
-``target.narrow(...).detach().copy_(piece)``. That needs ``narrow`` to give an independent, writable
-view, which quantized tensors do not have: a slice is either a dequantized copy, or it shares the
-scale of the whole tensor and has a strided transpose. So the pieces are collected, and the tensor
-is written once, just as if it had been saved in one piece.
+DCP copies each piece into a slice of the weight. But a slice of a quantized tensor is not an
+independent view: it is a dequantized copy, or it shares the scale of the whole tensor and has a
+strided transpose. So the pieces are collected, and the weight is written once.
 """
 
 from __future__ import annotations
 
-import threading
-from typing import Any
+import math
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, ReadItem
 from torch.distributed.tensor import DTensor
 
-from ..constants import TE_DType_To_Torch
 from ..quantized_tensor import QuantizedTensor
+from .float8_blockwise_tensor import Float8BlockwiseQTensor
 from .float8_tensor import Float8CurrentScalingQuantizer, Float8Tensor
 
-# The range of each dimension that a piece covers
-_Box = tuple[range, ...]
 
-# Some storage readers load pieces on several threads.
-_lock = threading.Lock()
+class _Piece(torch.Tensor):
+    """Keeps the tensor that a storage reader copies into it, whether that is quantized or not."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    content: torch.Tensor
+
+    def detach(self) -> _Piece:
+        """Return the same piece."""
+        return self
+
+    def copy_(self, other: torch.Tensor, *_args: Any, **_kwargs: Any) -> _Piece:
+        """Keep a reference to the tensor."""
+        self.content = other
+        return self
 
 
-def get_tensor_shard(tensor: QuantizedTensor) -> QuantizedTensor:
-    """Alias of a tensor that can also be written piece by piece, through ``narrow``."""
-    alias = tensor.detach()
-    alias.narrow = _Region.create(tensor, tuple(map(range, tensor.shape))).narrow
-    return alias
+@dataclass
+class _Weight:
+    """This rank's part of an FP8 weight, and the pieces that have been read, by their offsets."""
+
+    target: QuantizedTensor
+    is_sharded: bool
+    num_pieces: int
+    pieces: dict[torch.Size, torch.Tensor] = field(default_factory=dict)
+
+
+class FP8WeightLoadPlanner(DefaultLoadPlanner):
+    """Writes each weight with per-tensor or FP8 block scaling as a whole."""
+
+    def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
+        """Find the FP8 weights, and check that the checkpoint has all of their values."""
+        plan = super().finish_plan(new_plan)
+        sizes: dict[str, list[int]] = {}
+        for item in plan.items:
+            sizes.setdefault(item.dest_index.fqn, []).append(math.prod(item.lengths))
+
+        assert self.metadata is not None
+        self._weights: dict[str, _Weight] = {}
+        for key, value in self.state_dict.items():
+            target = value._local_tensor if isinstance(value, DTensor) else value
+            is_fp8 = isinstance(target, (Float8Tensor, Float8BlockwiseQTensor))
+            if not is_fp8 or key not in self.metadata.state_dict_metadata:
+                continue
+            piece_sizes = sizes.get(key, [])
+            if sum(piece_sizes) != target.numel():
+                raise ValueError(
+                    f"The checkpoint holds {sum(piece_sizes)} of the {target.numel()} values of"
+                    f" {key} that this rank needs. It is incomplete."
+                )
+            self._weights[key] = _Weight(target, target.size() != value.size(), len(piece_sizes))
+        return plan
+
+    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
+        """Have a piece of an FP8 weight read without changing the weight."""
+        if read_item.dest_index.fqn not in self._weights:
+            return super().resolve_tensor(read_item)
+        return torch.empty(read_item.lengths, device="meta").as_subclass(_Piece)
+
+    def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
+        """Write an FP8 weight once its last piece has been read."""
+        super().commit_tensor(read_item, tensor)
+        key = read_item.dest_index.fqn
+        if key not in self._weights:
+            return
+        weight = self._weights[key]
+        weight.pieces[read_item.dest_offsets] = cast(_Piece, tensor).content
+        if len(weight.pieces) == weight.num_pieces:
+            _write(key, weight)
+            self._weights.pop(key, None)
 
 
 @torch.no_grad()
-def unify_current_scale(param: DTensor) -> None:
-    """Give the shards of a current-scaling weight one scale. All ranks must call this.
+def _write(key: str, weight: _Weight) -> None:
+    values = _join(weight.pieces, weight.target)
 
-    FSDP2 gathers only FP8 data, and applies the local scale to all of it. But when loading values
-    in high precision, each rank casts its shard with the amax of that shard.
-    """
-    shard: Any = param._local_tensor
-    quantizer = shard._quantizer if isinstance(shard, Float8Tensor) else None
-    if not isinstance(quantizer, Float8CurrentScalingQuantizer) or shard.device.type == "meta":
-        return
-    values = shard._data.view(TE_DType_To_Torch[shard._fp8_dtype])
-
-    # The scale of an all-zero shard is arbitrary, so it must not win
-    scale_inv = torch.where(values.float().any(), shard._scale_inv, 0).cuda()
-    for dim, placement in enumerate(param.placements):
-        if placement.is_shard():
-            group = param.device_mesh.get_group(dim)
-            torch.distributed.all_reduce(scale_inv, torch.distributed.ReduceOp.MAX, group)
-
-    if scale_inv.item() not in (0, shard._scale_inv.item()):
-        ratio = shard._scale_inv.item() / scale_inv.item()
-        shard._data.copy_((values.float() * ratio).to(values.dtype).view(torch.uint8))
-        shard._scale_inv.copy_(scale_inv)
-        shard._reset_caches()
+    # FSDP2 gathers the data of all shards under one scale, but each rank would compute its own
+    has_current_scaling = isinstance(weight.target._quantizer, Float8CurrentScalingQuantizer)
+    if weight.is_sharded and has_current_scaling and not isinstance(values, Float8Tensor):
+        raise ValueError(
+            f"{key} is sharded and uses current scaling, so it can only be loaded from FP8 values"
+            " with one scale. Load this checkpoint into an unsharded model, and save it again."
+        )
+    weight.target.detach().copy_(values)
 
 
-class _Region(torch.Tensor):
-    """Write-only part of a quantized tensor. It has no data of its own."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore
-    target: QuantizedTensor
-    box: _Box
-
-    @classmethod
-    def create(cls, target: QuantizedTensor, box: _Box) -> _Region:
-        """The part of a tensor that is inside a box."""
-        shape = [len(indices) for indices in box]
-        region = torch.empty(shape, dtype=target.dtype, device="meta").as_subclass(cls)
-        region.target, region.box = target, box
-        return region
-
-    def narrow(self, dim: int, start: Any, length: Any) -> _Region:
-        """A smaller region."""
-        box = list(self.box)
-        box[dim] = box[dim][start : start + length]
-        return self.create(self.target, tuple(box))
-
-    def detach(self) -> _Region:
-        """The same region."""
-        return self
-
-    def copy_(self, other: torch.Tensor, non_blocking: bool = False) -> _Region:
-        """Keep a piece, and write the tensor once all of its pieces are there."""
-        with _lock:
-            pieces = vars(self.target).setdefault("_dcp_pieces", {})
-            if any(_overlap(box, self.box) for box in pieces):
-                pieces.clear()  # They are left from a load that failed.
-            if other.numel() > 0:
-                pieces[self.box] = other
-            if sum(piece.numel() for piece in pieces.values()) == self.target.numel():
-                del self.target._dcp_pieces
-                self.target.detach().copy_(_join(pieces, self.target), non_blocking=non_blocking)
-        return self
-
-
-def _overlap(first: _Box, second: _Box) -> bool:
-    return all(max(a.start, b.start) < min(a.stop, b.stop) for a, b in zip(first, second))
-
-
-def _join(pieces: dict[_Box, Any], target: QuantizedTensor) -> torch.Tensor:
-    """Join pieces in FP8 if they have the same scale, and otherwise in high precision."""
+def _join(pieces: dict[torch.Size, Any], target: QuantizedTensor) -> torch.Tensor:
+    """Join the pieces in FP8 if they have the same scale, and otherwise in high precision."""
     first = next(iter(pieces.values()))
+    if len(pieces) == 1:
+        return first
     keep_fp8 = all(
         isinstance(piece, Float8Tensor)
         and piece._data is not None
@@ -115,12 +119,14 @@ def _join(pieces: dict[_Box, Any], target: QuantizedTensor) -> torch.Tensor:
     )
     dtype = torch.uint8 if keep_fp8 else first.dtype
     whole = torch.empty(target.shape, dtype=dtype, device=target.device)
-    for box, piece in pieces.items():
+    for offsets, piece in pieces.items():
+        region = whole[tuple(slice(n, n + size) for n, size in zip(offsets, piece.shape))]
         if keep_fp8:
-            piece = piece._data
+            region.copy_(piece._data)
         elif isinstance(piece, QuantizedTensor):
-            piece = piece.to(device=target.device).dequantize()
-        whole[tuple(slice(indices.start, indices.stop) for indices in box)].copy_(piece)
+            region.copy_(piece.to(device=target.device).dequantize())
+        else:
+            region.copy_(piece)
     if not keep_fp8:
         return whole
     return Float8Tensor(
