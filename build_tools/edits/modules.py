@@ -145,7 +145,7 @@ EDITS = [
         action="before",
         text="""
             if not (self._fp8_records.lifecycle.is_routine and self.training):
-                hooks.begin_module_pass(self)
+                hooks.begin_module_pass(self, is_fp8_activation_recompute_enabled())
         """,
         hashes=("44f73beb738b",),
     ),

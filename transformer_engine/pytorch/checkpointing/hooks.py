@@ -38,7 +38,6 @@ import functools
 import torch
 
 from ...common.recipe import Recipe
-from ..distributed import is_fp8_activation_recompute_enabled
 from ..jit import no_torch_dynamo
 from ..quantization import FP8GlobalStateManager
 from .integrations.pytorch import wrap_imported_libraries
@@ -147,9 +146,12 @@ def note_fp8_pass(module: Layer) -> None:
 
 
 @no_torch_dynamo()
-def begin_module_pass(module: Layer) -> None:
-    """Called by a pass under delayed scaling before upstream registers the module."""
-    with_gradients = torch.is_grad_enabled() or is_fp8_activation_recompute_enabled()
+def begin_module_pass(module: Layer, is_recomputed: bool) -> None:
+    """Called by a pass under delayed scaling before upstream registers the module.
+
+    `is_recomputed` says that activation recompute will repeat the pass with gradients.
+    """
+    with_gradients = torch.is_grad_enabled() or is_recomputed
     passes.begin_delayed_pass(ModuleState(module), with_gradients)
 
 

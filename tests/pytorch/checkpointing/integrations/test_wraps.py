@@ -12,6 +12,7 @@ from pkgutil import resolve_name
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformer_engine.pytorch as te
 
 from support.cpu_training import build, train
 
@@ -118,3 +119,9 @@ def test_switched_off_the_planners_are_the_explicit_way(tmp_path):
     environment = {**os.environ, "NVTE_USE_DCP_PLANNERS": "0"}
     command = [sys.executable, "-c", SWITCHED_OFF, tmp_path, *WRAPPED]
     subprocess.run(command, env=environment, cwd=Path(__file__).parent, check=True)
+
+
+def test_the_package_is_imported_at_the_first_attempt():
+    # Upstream swallows an ImportError, such as that of an import circle. A second attempt then
+    # works, but the modules that the first has imported are no attributes of the package.
+    assert te.quantization and te.tensor and te.optimizers

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ from ..format.layout import EXTRA_STATE
 FOR_DCP = (Mapping, list)
 # Reading an item of a mapping that is no dict may raise, and `torch.save` only pickles it.
 FOR_PICKLE = (dict, list, tuple)
+# There is a limit, as a list may hold itself.
+_LEVELS_AT_ONCE = 3
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,13 +80,26 @@ def _items_of_interest(content: Any, wanted: tuple[type, ...]) -> Iterable[tuple
         mapping = dict if isinstance(content, dict) else type(content)
         items = mapping.items(content)
         values = mapping.values(content)
-    # A data loader's state may hold millions of numbers, whose types are found without a loop.
-    types = set(map(type, values))
-    if any(issubclass(kind, wanted) for kind in types):
-        return items
-    if tuple in types:
-        return [(key, value) for key, value in items if _may_be_dict_form(value)]
-    return ()
+    return items if _may_hold(list(values), wanted) else ()
+
+
+def _may_hold(values: list[Any], wanted: tuple[type, ...]) -> bool:
+    """Whether there may be a wanted type among some values, or in the lists and tuples among them.
+
+    A data loader's state may hold millions of numbers or small lists. Their types are found here a
+    level at a time, which is many times faster than a visit to each.
+    """
+    for _ in range(_LEVELS_AT_ONCE):
+        types = set(map(type, values))
+        sequences = types & {list, tuple}
+        if any(issubclass(kind, (dict, *wanted)) for kind in types - sequences):
+            return True
+        if not sequences:
+            return False
+        if types != sequences:
+            values = [value for value in values if type(value) in sequences]
+        values = list(itertools.chain.from_iterable(values))
+    return True
 
 
 def _may_be_dict_form(value: object) -> bool:
