@@ -63,7 +63,8 @@ def test_the_sdist_builds_the_same_wheel(files, source, tmp_path):
 def test_the_extension_is_compiled_once(source, tmp_path):
     compiler = recording_compiler.install(tmp_path / "compiler")
     shutil.copy(pin.fetch_extension_sdist(), source / "3rdparty")
-    site, ours = tmp_path / "site", "transformer_engine/pytorch/checkpointing/__init__.py"
+    site = tmp_path / "site"
+    ours = "transformer_engine/pytorch/checkpointing/__init__.py"
     # No extension that is installed here is a debug build.
     variables = {"NVTE_SKIP_PREFLIGHT": "0", "NVTE_BUILD_DEBUG": "1", "CXX": str(compiler)}
 

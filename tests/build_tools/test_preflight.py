@@ -75,7 +75,8 @@ def test_a_missing_header(stack, tmp_path):
 
 @pytest.mark.parametrize("cuda, used", [("13.2", True), ("12.6", False)])
 def test_only_a_toolkit_for_torchs_cuda_is_used(cuda, used, stack, tmp_path, monkeypatch):
-    toolkit, from_pip = tmp_path / "toolkit/include", tmp_path / "nvidia/cudnn/include"
+    toolkit = tmp_path / "toolkit/include"
+    from_pip = tmp_path / "nvidia/cudnn/include"
     toolkit.mkdir(parents=True)
     from_pip.mkdir(parents=True)
     (toolkit / "cuda_runtime_api.h").write_text("#define CUDART_VERSION  13000\n")
@@ -95,7 +96,8 @@ def index(tmp_path, monkeypatch):
 
 
 def test_headers_that_torch_lacks_or_has_too_old_are_fetched(stack, index, tmp_path, monkeypatch):
-    stack, installed = dataclasses.replace(stack, cuda_version="13.4"), tmp_path / "nvidia/cu13"
+    stack = dataclasses.replace(stack, cuda_version="13.4")
+    installed = tmp_path / "nvidia/cu13"
     touch(installed / "include/crt/host_config.h")
     # NVIDIA's own numbers: a part need not have the version of its toolkit.
     for toolkit, cccl in [("13.4.3", "13.3.4.3.1"), ("13.5.1", "13.3.5.0.6")]:
@@ -224,7 +226,8 @@ def test_where_pip_is_given_a_constraint_file(variable, release, stack, tmp_path
 
 
 def test_uv_must_find_the_core_wheel_installed(monkeypatch):
-    stack, installed = preflight.Stack.installed(), f"{pin.read().version}+dcp.3"
+    stack = preflight.Stack.installed()
+    installed = f"{pin.read().version}+dcp.3"
     monkeypatch.delenv("UV", raising=False)
     assert list(preflight.uv_problems(stack, "9.0.0+dcp.3")) == []
     monkeypatch.setenv("UV", "uv")
