@@ -43,7 +43,7 @@ RECIPES = {
     "current": Float8CurrentScaling(),
     "block": Float8BlockScaling(),
 }
-# What takes the place of each recipe whose kernels are not emulated.
+# FP8 attention is not emulated, and the CPU's layers are narrower than a block.
 ON_THE_CPU = {"attention": "delayed", "block": "current"}
 
 

@@ -180,7 +180,7 @@ def before_autocast_exit() -> None:
 def before_update(forward: bool) -> None:
     """Called when the scales of every registered layer are about to be updated in one direction."""
     evaluation.before_update()
-    roster.before_update(forward)
+    roster.before_update(forward, passes.trains_only_loaded_layers)
     if not forward:
         idle_weights.before_backward_update()
     counts.updates[0 if forward else 1] += 1

@@ -87,7 +87,7 @@ class Job:
         self.clock: Any = None
 
         # scale_updates/roster.py: each `Backlog` of a job with several ranks, in the order of the
-        # loads; the autocast keys that have been in use; and a `Meeting` for those that need one.
+        # loads; the autocast keys that have had a meeting; and a `Meeting` for those that need one.
         self.backlogs: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self.known_keys: set[str] = set()
         self.meetings: dict[str, Any] = {}

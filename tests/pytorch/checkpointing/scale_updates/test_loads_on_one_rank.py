@@ -3,10 +3,11 @@
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 import transformer_engine.pytorch as te
 
-from support.cpu_training import assert_same, on_ranks
+from support.cpu_training import assert_same, fp8_warnings, live_values, on_ranks
 from support.small_runs import (
     AFTER,
     BEFORE,
@@ -135,3 +136,65 @@ def test_a_state_from_inside_an_autocast_resumes_on_all_ranks(kind):
         assert_same(train(loaded(new_job(kind, kind), state), AFTER), expected)
 
     on_ranks(2, run)
+
+
+@pytest.mark.parametrize("teacher_is_frozen", [False, True])
+def test_of_a_model_that_has_the_scales_of_an_idle_teacher(teacher_is_frozen):
+    """Neither has been updated yet, so only their waiting amaxes differ."""
+
+    def build():
+        return new_job("Linear"), stack("Linear").requires_grad_(not teacher_is_frozen).eval()
+
+    def go_on(student, teacher):
+        return train(student, [3]), validate(teacher)
+
+    def run(rank):
+        other = new_job("Linear")
+        with torch.no_grad(), precision(RECIPE):
+            other(batch(0) * 100)
+        other_state = saved(other)
+        models = build()
+        train(models[0], BEFORE)
+        validate(models[1])
+        states = list(map(saved, models))
+        expected = go_on(*models)
+        models = build()
+        if rank == 0:
+            other = loaded(stack("Linear"), other_state)
+        with fp8_warnings() as warned:
+            actual = go_on(*map(loaded, models, states))
+        if teacher_is_frozen:
+            assert_same(actual, expected)
+        return len(warned)
+
+    assert on_ranks(2, run) == ([0, 0] if teacher_is_frozen else [1, 0])
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_nor_does_an_autocast_in_which_one_rank_builds_a_layer(is_resumed):
+    def build_a_layer():
+        with precision(RECIPE):
+            return stack("Linear")
+
+    def run(rank):
+        state = saved(trained("Linear"))
+        model = loaded(new_job("Linear"), state) if is_resumed else new_job("Linear")
+        if rank == 0:
+            assert with_collectives(build_a_layer)[1] == []
+        dist.barrier()
+        train(model, AFTER)
+        return live_values(model)
+
+    assert_same(*on_ranks(2, run))
+
+
+def test_a_job_that_has_loaded_nothing_reduces_only_where_stock_does():
+    def enter_an_autocast():
+        with precision(RECIPE):
+            pass
+
+    def run(rank):
+        model = new_job("Linear")  # noqa: F841
+        return with_collectives(enter_an_autocast)[1] if rank == 0 else []
+
+    assert on_ranks(2, run) == [[], []]

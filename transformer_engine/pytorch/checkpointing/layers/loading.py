@@ -95,8 +95,7 @@ def _apply(
         elif fits_now:
             _write_into_buffers(layer, buffers, state, is_sync)
         else:
-            kept = wait_with(layer, state)
-            records.registration.open_backlog(layer.metas(), state, kept, is_sync)
+            _open_backlog(layer, state, wait_with(layer, state), is_sync)
     if records.registration.backlog is not None and layer.has_fp8_weights():
         current_job().idle_with_fp8_weights[layer.module] = None
     records.lifecycle.expect_pass()
@@ -137,7 +136,12 @@ def _write_into_buffers(layer: LayerView, buffers: Tensors, state: FP8State, is_
         registration.catch_up_in_place(metas, state)
     else:
         kept = dataclasses.replace(state, tensors=copy_to_host(state.tensors))
-        registration.open_backlog(metas, state, kept, is_sync)
+        _open_backlog(layer, state, kept, is_sync)
+
+
+def _open_backlog(layer: LayerView, state: FP8State, kept: FP8State, is_sync: bool) -> None:
+    is_frozen = layer.has_frozen_weights()
+    layer.records.registration.open_backlog(layer.metas(), state, kept, is_sync, is_frozen)
 
 
 def _drop_stashed_scales(metas: list[Meta]) -> None:

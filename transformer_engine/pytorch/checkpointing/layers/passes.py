@@ -11,7 +11,7 @@ from ..scale_updates.evaluation import Role
 from ..warnings import EVALUATED, NO_STATE, InexactResumeWarning, warn_once
 from . import checks, tied_weights
 from .lifecycle import Phase
-from .view import ATTENTION, LayerView
+from .view import ATTENTION, LayerView, living_layers
 from .waiting import as_it_stands, build_recipe_states
 
 
@@ -97,6 +97,20 @@ def begin_delayed_pass(layer: LayerView, with_gradients: bool) -> None:
     is_evaluation = not with_gradients and not layer.module.training
     if is_evaluation and training.may_train() and training.amaxes_before_evaluation() is None:
         training.note_evaluation(layer.module, layer.buffers().get("amax_history_fwd"))
+
+
+def trains_only_loaded_layers() -> bool:
+    """Whether there are loaded layers that can train in FP8, and this job has built no others."""
+    has_loaded_layers = False
+    for module in living_layers():
+        layer: LayerView = module._fp8_state()
+        if not module.training or layer.has_frozen_weights() or not layer.delayed_slot_counts():
+            continue
+        if layer.records.registration.clock is not None:
+            has_loaded_layers = True
+        elif layer.records.built_in is current_job().identity:
+            return False
+    return has_loaded_layers
 
 
 def warn_of_missing_states(recipe: Recipe) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..format.state import Values
+from ..job import current_job
 from ..scale_updates.buffers import Meta
 from ..scale_updates.evaluation import Role, Training
 from ..scale_updates.registration import Registration
@@ -32,6 +33,8 @@ class Records:
     last_load: LastLoad = dataclasses.field(default_factory=LastLoad)
     registration: Registration = dataclasses.field(default_factory=Registration)
     training: Training = dataclasses.field(default_factory=Training)
+    # The identity of the job in which the layer was built or copied. It never changes.
+    built_in: object = dataclasses.field(default_factory=lambda: current_job().identity)
     # op_state.py
     parked: Parked | None = None
     # tied_weights.py: until the first pass after a load, the positions of the FP8 weights that are

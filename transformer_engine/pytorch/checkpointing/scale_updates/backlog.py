@@ -127,6 +127,8 @@ class Backlog:
         """Make a reserved place a stand-in: give it the loaded values and the missed updates."""
         buffers = place.tensors()
         copy_into(buffers, self.state.tensors)
+        if place.is_shared:
+            place.loaded_amaxes = buffers[TENSOR_KEYS[place.direction][1]][0].clone()
         self.catch_up(place.buffer_key, buffers)
         self.stand_in_keys.add(place.buffer_key)
 
@@ -157,14 +159,19 @@ class Backlog:
         return tensors
 
 
-def fingerprint(state: FP8State) -> int:
+def fingerprint(state: FP8State, is_frozen: bool = False) -> int:
     """Return a positive number by which ranks can tell that they have loaded the same layer.
 
     It covers the scales and the amaxes of the last update, on which the ranks of an amax group
     agree. Names would not do: one rank may load two models that have the same names, and ranks may
-    have different names for the experts that they reduce together. The state must be on the CPU.
+    have different names for the experts that they reduce together.
+
+    Args:
+        state: A state on the CPU.
+        is_frozen: Whether the layer's weights are frozen. That tells a teacher from a model that
+            has the same state, as all have before their first update.
     """
-    checksum = int(bool(state.trains))
+    checksum = 2 * is_frozen + bool(state.trains)
     for tensor in state.tensors.values():
         values = tensor.numpy()
         # Row 0 of a history has not been reduced yet.

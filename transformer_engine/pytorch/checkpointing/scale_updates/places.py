@@ -36,8 +36,10 @@ class Place:
     index: int
     # The list of positions of the layer that is registered here, if there is one.
     positions: list[int | str] | None = None
-    # Whether it is kept free for whichever of several layers runs first.
+    # Whether it is kept free for whichever of several layers runs first, and then the waiting
+    # amaxes of the one whose values it was given.
     is_shared: bool = False
+    loaded_amaxes: torch.Tensor | None = None
 
     @classmethod
     def append(cls, buffer_key: str, scale: torch.Tensor, history: torch.Tensor) -> Place:
@@ -84,6 +86,8 @@ class Place:
     def give_to(self, positions: list[int | str]) -> None:
         """Note which layer is registered here, and write the entry's index into its positions."""
         self.positions = positions
+        self.is_shared = False
+        self.loaded_amaxes = None
         positions[positions.index(self.buffer_key) - 1] = self.index
 
     def vacate(self) -> None:

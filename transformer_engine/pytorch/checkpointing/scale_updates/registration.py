@@ -75,7 +75,7 @@ class Registration:
                 backlog.catch_up(place.buffer_key, place.tensors())
 
     def open_backlog(
-        self, metas: list[Meta], state: FP8State, kept: FP8State, is_sync: bool
+        self, metas: list[Meta], state: FP8State, kept: FP8State, is_sync: bool, is_frozen: bool
     ) -> None:
         """Count the updates that a loaded layer misses until it registers.
 
@@ -85,6 +85,7 @@ class Registration:
             kept: The same state in tensors that the caller of the load cannot change.
             is_sync: Whether the state is another layer's in this run, which changes the values,
                 and not whether this layer takes part in updates.
+            is_frozen: Whether none of the layer's weights trains.
         """
         self._leave_places(metas)
         clock = self._clock_for(state, is_sync)
@@ -97,7 +98,7 @@ class Registration:
         if backlog is None or clock is None:
             return
         if ranks_in_job() > 1:
-            backlog.fingerprint = fingerprint(state)
+            backlog.fingerprint = fingerprint(state, is_frozen)
             roster.enrol(backlog)
         for reserved in self.reserved.values():
             is_its_own = len(reserved) == 1 and not reserved[0].is_shared
@@ -248,6 +249,7 @@ class Registration:
         place = reserved.pop(0) if reserved and reserved[0].fits(buffers) else None
         if backlog is not None:
             if place is not None and buffer_key in backlog.stand_in_keys:
+                roster.check_stand_in(place, buffers)
                 copy_into(buffers, place.tensors())
             else:
                 backlog.catch_up(buffer_key, buffers)
@@ -256,7 +258,6 @@ class Registration:
             roster.note_new_place(place, backlog)
         else:
             place.put(*buffers.values())
-            place.is_shared = False
         return place
 
 

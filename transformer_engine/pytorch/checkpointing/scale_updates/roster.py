@@ -6,26 +6,33 @@ meet: they find the loaded layers that all of them have, put those into one orde
 that has not run yet a stand-in. Under a recipe that its layer never uses, a stand-in is harmless.
 
 A meeting is a collective that stock does not make, so it is held only where every rank is certain
-to come, whether it has loaded anything or not:
+to come, whether it has loaded anything or not: before an update whose vector has grown. Upstream's
+reduction, which follows, needs it to have grown on all of them. A layer that only some ranks have
+loaded gets no stand-in, and so does not change what they reduce.
 
-- before the first update after the group's first autocast with gradients;
-- before an update whose vector has grown, since upstream's reduction needs it to have grown on all.
-
-A load never causes a meeting. A layer that only some ranks have loaded gets no stand-in, and so
-does not change what they reduce.
+One rank has to come though its vector is empty: the one that routes to no expert in the first step
+after a resume, as the others would wait for it for ever. `_is_expected` says how it knows.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
 from ....common.recipe import Recipe
 from ...quantization import FP8GlobalStateManager as manager
-from ..format.state import TENSOR_KEYS, ExtraStateError, slot_counts
+from ..format.state import (
+    TENSOR_KEYS,
+    ExtraStateError,
+    Tensors,
+    describe_recipe,
+    ranks_in_job,
+    slot_counts,
+)
 from ..job import current_job
 from ..warnings import OTHER_MODULES, warn_once
 from . import places
@@ -42,19 +49,11 @@ _FIX = (
 class Meeting:
     """What has happened under one autocast key since its last update."""
 
-    # Whether its first autocast with gradients has been entered.
-    is_first: bool = False
     # Whether this rank has been to the meeting already, ahead of the update.
     is_over: bool = False
     # The places that have been appended, in that order, and those of each loaded layer among them.
     new_places: list[Place] = dataclasses.field(default_factory=list)
     arrivals: dict[Backlog, list[Place]] = dataclasses.field(default_factory=dict)
-
-    def is_due(self, direction: str) -> bool:
-        """Whether every rank comes to the meeting before an update in this direction."""
-        if self.is_first and direction == "fwd":
-            return True
-        return any(place.direction == direction for place in self.new_places)
 
 
 @dataclasses.dataclass
@@ -78,17 +77,12 @@ def withdraw(backlog: Backlog) -> None:
 
 
 def note_training_autocast(recipe: Recipe, group: Group) -> None:
-    """Called when an FP8 autocast is entered with gradients.
-
-    A rank comes to the first meeting even if it runs no layer, as it may route to no expert.
-    """
-    if not recipe.delayed():
-        return
+    """Called when an FP8 autocast is entered with gradients. No layer may run in it."""
     job = current_job()
-    key = manager.get_unique_autocast_key(recipe, group)
-    if key not in job.known_keys:
-        job.known_keys.add(key)
-        _meeting_for(key).is_first = True
+    if job.backlogs and recipe.delayed():
+        key = manager.get_unique_autocast_key(recipe, group)
+        if key not in job.known_keys:
+            _meeting_for(key)
 
 
 def note_new_place(place: Place, backlog: Backlog | None) -> None:
@@ -97,6 +91,14 @@ def note_new_place(place: Place, backlog: Backlog | None) -> None:
     meeting.new_places.append(place)
     if backlog is not None:
         meeting.arrivals.setdefault(backlog, []).append(place)
+
+
+def check_stand_in(place: Place, buffers: Tensors) -> None:
+    """Called before a layer takes a stand-in, which may be shared and hold another's amaxes."""
+    history = buffers[TENSOR_KEYS[place.direction][1]]
+    if place.loaded_amaxes is not None and not place.loaded_amaxes.equal(history[0]):
+        fix = "If only some ranks hold a second model, load that one after the first step."
+        warn_once(OTHER_MODULES, fix, at=current_job().identity)
 
 
 def meet_early(key: str) -> None:
@@ -110,16 +112,43 @@ def meet_early(key: str) -> None:
         _meet(key, meeting)
 
 
-def before_update(forward: bool) -> None:
-    """Hold the meetings that are due."""
+def before_update(forward: bool, trains_only_loaded_layers: Callable[[], bool]) -> None:
+    """Hold the meetings that are due.
+
+    Args:
+        forward: The direction of the update.
+        trains_only_loaded_layers: Says whether every layer that can train here has been loaded.
+    """
     job = current_job()
+    direction = "fwd" if forward else "bwd"
     for key, meeting in list(job.meetings.items()):
-        if not meeting.is_over and not meeting.is_due("fwd" if forward else "bwd"):
-            continue
-        del job.meetings[key]
-        job.known_keys.add(key)
-        if not meeting.is_over:
-            _meet(key, meeting)
+        has_grown = any(place.direction == direction for place in meeting.new_places)
+        is_empty = not meeting.new_places and not meeting.is_over
+        if is_empty and forward:
+            del job.meetings[key]
+            if _is_expected(key) and trains_only_loaded_layers():
+                job.known_keys.add(key)
+                _meet(key, meeting)
+        elif has_grown or meeting.is_over:
+            del job.meetings[key]
+            job.known_keys.add(key)
+            if not meeting.is_over:
+                _meet(key, meeting)
+
+
+def _is_expected(key: str) -> bool:
+    """Whether a checkpoint says that this rank reduced under a key, in a job like this one.
+
+    That alone could be a model that this rank has loaded for itself. But then the model that the
+    job does train would be there too, and not loaded, which is why the caller checks for one.
+    """
+    recipe, _ = places.recipe_and_group(key)
+    settings = describe_recipe(recipe).items()
+    return any(
+        backlog.state.world_size == ranks_in_job() and settings <= backlog.state.recipe.items()
+        for backlog in current_job().backlogs
+        if _is_idle(backlog, key)
+    )
 
 
 def _meeting_for(key: str) -> Meeting:
