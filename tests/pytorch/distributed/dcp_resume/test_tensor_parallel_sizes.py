@@ -10,14 +10,15 @@ gpu_job.skip_without_gpu()
 
 SAVED_SIZES = (2, 4)
 LOADED_SIZES = (1, 2, 4)
+DETERMINISTIC = (("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0"),)
 every_layer = pytest.mark.parametrize("name", LAYERS)
 every_saved_size = pytest.mark.parametrize("saved", SAVED_SIZES)
 
 
 def task(name, saved, loaded=None):
     if loaded is None:
-        return case_jobs.Task(f"uninterrupted:{name}:{saved}", saved)
-    return case_jobs.Task(f"resumed:{name}:{saved}", loaded, stage=1)
+        return case_jobs.Task(f"uninterrupted:{name}:{saved}", saved, 0, DETERMINISTIC)
+    return case_jobs.Task(f"resumed:{name}:{saved}", loaded, 1, DETERMINISTIC)
 
 
 @pytest.fixture(scope="module")
