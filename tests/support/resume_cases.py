@@ -14,8 +14,11 @@ from transformer_engine.common.recipe import (
 )
 from transformer_engine.pytorch.quantization import DelayedScalingRequest
 
+from support.gpu_job import IS_EMULATED
+
 HIDDEN = 256
-SEQUENCE = 128
+# The emulated kernels are slow.
+SEQUENCE = 64 if IS_EMULATED else 128
 BATCH = 2
 
 

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 
+from support.gpu_job import IS_EMULATED
 from support.resume_cases import BATCH, HIDDEN, LAYERS, SEQUENCE, tensor_parallel_mlp
 
 SAVE_STEP = 4
@@ -196,7 +197,10 @@ class Run:
             if dist.get_rank() == 0:
                 torch.save(state, f"{folder}.pt")
         elif case.save == "async":
-            return dcp.async_save({"run": self.state_dict()}, checkpoint_id=folder)
+            # Without NCCL, the save's collectives would mix with those of training.
+            group = dist.new_group(backend="gloo") if IS_EMULATED else None
+            state = {"run": self.state_dict()}
+            return dcp.async_save(state, checkpoint_id=folder, process_group=group)
         else:
             state = self if case.save == "stateful" else self.state_dict()
             dcp.save({"run": state}, checkpoint_id=folder)
