@@ -23,7 +23,7 @@ PAGES = [path.relative_to(ROOT) for path in (*ROOT.glob("*.md"), *ROOT.glob("doc
 
 def test_every_snippet_has_a_test():
     counts = {page.stem: len(snippets(page)) for page in PAGES if snippets(page)}
-    assert counts == {"resuming": 4, "compatibility": 1, "format": 1, "frameworks": 4}
+    assert counts == {"resuming": 4, "compatibility": 1, "format": 1, "frameworks": 6}
 
 
 def test_save_and_resume(tmp_path):

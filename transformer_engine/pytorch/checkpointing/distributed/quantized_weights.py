@@ -12,6 +12,7 @@ from ...tensor.grouped_tensor import GroupedTensor
 from ..layers import fp8_weights, weight_formats, weight_pieces
 from ..layers.fp8_weights import is_quantized, local
 from ..layers.layer_state import living_layers
+from ..layers.view import Layer
 from ..warnings import ROUNDED_WEIGHTS, warn_once
 
 _CPU = torch.device("cpu")
@@ -75,13 +76,13 @@ def before_gather(state_dict: dict[str, object]) -> dict[str, object]:
     return state_dict
 
 
-def needs_state_first(layers: Iterable[torch.nn.Module]) -> bool:
+def needs_state_first(layers: Iterable[Layer]) -> bool:
     """Whether these layers need their FP8 state before `broadcast_from_rank0` writes weights."""
     return any(fp8_weights.fp8_parameters(layer) for layer in layers)
 
 
 @contextlib.contextmanager
-def receiving_broadcast(layers: Iterable[torch.nn.Module]) -> Iterator[None]:
+def receiving_broadcast(layers: Iterable[Layer]) -> Iterator[None]:
     """Have `broadcast_from_rank0` cast these layers' weights as they were cast before the save."""
     with contextlib.ExitStack() as casts:
         for layer in layers:

@@ -18,6 +18,7 @@ from ...tensor.float8_tensor import Float8Tensor
 from ..format.state import ExtraStateError
 from ..layers import fp8_weights, weight_formats, weight_pieces
 from ..layers.fp8_weights import address, finds_its_scale, is_quantized, local, shard_group
+from ..layers.view import Layer
 from ..layers.weight_pieces import Piece
 from ..warnings import ROUNDED_WEIGHTS, warn_once
 
@@ -164,7 +165,7 @@ class WeightLoad:
 
     def finish(
         self,
-        layers: Iterable[torch.nn.Module],
+        layers: Iterable[Layer],
         state_comes_later: bool,
         ranks: Collection[int] | None = None,
         has_other_tensor_parallel_size: bool = False,
@@ -203,9 +204,7 @@ class WeightLoad:
         )
         self._write(key, [Piece(origin, weight.shape, values.cpu(), origin)])
 
-    def _cast_with_loaded_scales(
-        self, layers: Iterable[torch.nn.Module], state_comes_later: bool
-    ) -> None:
+    def _cast_with_loaded_scales(self, layers: Iterable[Layer], state_comes_later: bool) -> None:
         """Plain values for a weight under delayed scaling were read before its scale was."""
         waiting = {}
         for key, pieces in list(self._to_cast.items()):
