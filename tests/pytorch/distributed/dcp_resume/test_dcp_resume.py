@@ -87,7 +87,8 @@ def test_ranks_whose_state_is_lost_load_with_one_warning(name, results):
         assert differences(actual["saved_weights"], expected["saved_weights"]) == []
         assert differences(actual["saved_scales"], saved[0]["saved_scales"]) == []
         assert actual["losses"].isfinite().all()
-    assert [len(rank["warnings"]) for rank in resumed] == [0, 1]
+    # Rank 0 has its own state back, but most launchers show only its output.
+    assert [len(rank["warnings"]) for rank in resumed] == [1, 1]
     assert "does not hold this rank's" in resumed[1]["warnings"][0]
 
 
