@@ -113,6 +113,8 @@ def _draw_model(rng, plan, ranks):
         plan.reshard_after_forward &= not plan.fp8_weights
     # `reset_parameters` unties weights, and that of te.ops cannot initialise a shard.
     can_be_meta = plan.sharding is not None and not plan.tied and "ops" not in plan.layers
+    # Stock cannot gather block-scaled weights that come from the meta device.
+    can_be_meta &= not (plan.fp8_weights and plan.recipe == "block")
     plan.on_meta_device = can_be_meta and rng.random() < 0.6
 
 

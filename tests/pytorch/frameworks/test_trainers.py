@@ -4,6 +4,7 @@ import contextlib
 import copy
 import subprocess
 import sys
+import types
 import warnings
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from transformer_engine.pytorch.checkpointing.integrations.lightning import lightning_callback
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
+from support.cpu_training import assert_same, live_values
 from support.frameworks.model import Model, adam, batch, results_of
 from support.gpu_job import kernels_for
 
@@ -156,3 +159,18 @@ for package in ("lightning.pytorch", "pytorch_lightning"):
 assert not {"torch", "transformer_engine"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_lightning_resumes_from_a_full_file_with_a_path_among_its_hyperparameters(tmp_path):
+    pl = pytest.importorskip("lightning.pytorch")
+    model = new_job()
+    train(model, adam(model), range(3))
+    expected = live_values(model)
+    file = tmp_path / "last.ckpt"
+    torch.save({"state_dict": model.state_dict(), "hyper_parameters": {"data": Path("data")}}, file)
+    # This strategy loads only the parameters of such a file, and then calls the callbacks.
+    strategy = pl.strategies.ModelParallelStrategy()
+    trainer = types.SimpleNamespace(strategy=strategy, ckpt_path=file)
+    model = new_job()
+    lightning_callback("lightning.pytorch").on_load_checkpoint(trainer, model, {})
+    assert_same(live_values(model), expected)

@@ -40,7 +40,7 @@ class Callback:
         self.put_back = None
 
 
-def build(ours: type[Callback], package: str, name: str) -> Any:
+def build(ours: type, package: str, name: str) -> Any:
     """Return a new callback that extends one of ours, and the class `name` of `package`."""
     return _subclass(ours, package, name)()
 

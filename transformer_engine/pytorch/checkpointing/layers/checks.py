@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-
 from ..format.state import ExtraStateError, FP8State, Tensors, Values, ranks_in_job, slot_counts
 from ..format.stock_pickles import interleave_experts
 from ..job import Moment
@@ -19,13 +16,9 @@ _SAME_LAYOUT = {"LayerNormLinear": "Linear"}
 _SETTINGS_OF_ATTENTION = ("fp8_dpa", "fp8_mha")
 
 
-@contextlib.contextmanager
-def naming(layer: LayerView) -> Iterator[None]:
-    """Add the layer's name to an error about its state."""
-    try:
-        yield
-    except ExtraStateError as error:
-        raise ExtraStateError(f"Cannot load FP8 state into {layer.title()}: {error}") from error
+def refusal(layer: LayerView, error: ExtraStateError) -> ExtraStateError:
+    """Return an error about a state, with the name of the layer that refuses it."""
+    return ExtraStateError(f"Cannot load FP8 state into {layer.title()}: {error}")
 
 
 def checked(layer: LayerView, state: FP8State) -> FP8State:

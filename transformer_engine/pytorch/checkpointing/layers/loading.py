@@ -6,7 +6,7 @@ import dataclasses
 
 from ...quantization import FP8GlobalStateManager
 from ..format.forms import decode
-from ..format.state import FP8State, Tensors
+from ..format.state import ExtraStateError, FP8State, Tensors
 from ..job import Load, current_job, is_update_due, moment
 from ..scale_updates import places
 from ..scale_updates.buffers import Meta, copy_into, copy_to_host, reset, synchronize
@@ -29,13 +29,15 @@ def load(layer: LayerView, value: object, is_sync: bool) -> None:
             student's. That changes the values, and not whether the layer trains or is updated.
     """
     buffers = layer.buffers()
-    with checks.naming(layer):
+    try:
         state = decode(value)
         if state is not None:
             state = checks.checked(layer, state)
             if not is_sync:
                 _count_due_update(state)
         fits_now = _fits_now(layer, buffers, state)
+    except ExtraStateError as error:
+        raise checks.refusal(layer, error) from error
     if state is not None and not layer.has_use_for(state):
         state = None
     _apply(layer, buffers, state, fits_now, is_sync)
@@ -45,8 +47,7 @@ def load(layer: LayerView, value: object, is_sync: bool) -> None:
 def restore(layer: LayerView, snapshot: FP8State) -> None:
     """Put a layer back to a snapshot of its own, to undo the passes that it has made since."""
     buffers = layer.buffers()
-    with checks.naming(layer):
-        fits_now = _fits_now(layer, buffers, snapshot)
+    fits_now = _fits_now(layer, buffers, snapshot)
     _apply(layer, buffers, snapshot, fits_now, layer.records.last_load.is_sync)
     layer.records.last_load.note_restored()
 
@@ -84,11 +85,16 @@ def _apply(
 ) -> None:
     records = layer.records
     synchronize(buffers)
-    _drop_stashed_scales(layer.metas())
-    records.registration.note_lost_places(layer.metas())
+    metas = layer.metas()
+    _drop_stashed_scales(metas)
+    records.registration.note_lost_places(metas)
     records.training.note_new_values()
     if not is_sync:
         _note_checkpoint(layer, state)
+    if state is None and not metas and not layer.is_waiting():
+        # Most loads of a model that runs in BF16 end here.
+        records.lifecycle.expect_pass()
+        return
     with outside_inference_mode(), layer.receiving(state):
         if state is None:
             _reset(layer)

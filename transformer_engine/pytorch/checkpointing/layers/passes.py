@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ....common.recipe import Recipe
 from ...quantization import FP8GlobalStateManager as manager
-from ..format.state import slot_counts
+from ..format.state import ExtraStateError, slot_counts
 from ..job import current_job
 from ..scale_updates.buffers import copy_into
 from ..scale_updates.evaluation import Role
@@ -49,8 +49,10 @@ def finish_setup(layer: LayerView) -> None:
     buffers = layer.buffers()
     values = lifecycle.constructed if lifecycle.waiting is None else lifecycle.waiting.tensors
     if lifecycle.phase is Phase.WAITING and lifecycle.waiting is not None and layer.metas():
-        with checks.naming(layer):
+        try:
             fits = checks.fits_live_recipe(layer, buffers, lifecycle.waiting, records.last_load.at)
+        except ExtraStateError as error:
+            raise checks.refusal(layer, error) from error
     else:
         fits = values is not None and slot_counts(values) == slot_counts(buffers)
     if values is not None and fits:

@@ -25,6 +25,7 @@ Layer: TypeAlias = "TransformerEngineBaseModule | BasicOperation"
 Answer = TypeVar("Answer")
 
 ATTENTION = "DotProductAttention"
+_NO_CONTEXT = contextlib.nullcontext()
 
 # Every living layer, in the order of construction.
 _layers: weakref.WeakKeyDictionary[Layer, None] = weakref.WeakKeyDictionary()
@@ -76,11 +77,11 @@ class LayerView(abc.ABC):
 
     def receiving(self, state: FP8State | None) -> contextlib.AbstractContextManager[None]:
         """Around the writing of a state into the layer."""
-        return contextlib.nullcontext()
+        return _NO_CONTEXT
 
     def setting_up_early(self) -> contextlib.AbstractContextManager[None]:
         """Around a set-up that is not part of a pass."""
-        return contextlib.nullcontext()
+        return _NO_CONTEXT
 
     def restore_parked(self, plain: Values) -> None:  # noqa: B027
         """Give a copy the recipe states that its original had parked."""
@@ -148,12 +149,13 @@ def living_layers() -> list[Layer]:
     return [module for reference in _layers.keyrefs() if (module := reference()) is not None]
 
 
-@contextlib.contextmanager
-def outside_inference_mode() -> Iterator[None]:
+def outside_inference_mode() -> contextlib.AbstractContextManager[None]:
     """Make tensors that can be written to later. The gradient mode stays as it is."""
-    if not torch.is_inference_mode_enabled():
-        yield
-        return
+    return _leaving_inference_mode() if torch.is_inference_mode_enabled() else _NO_CONTEXT
+
+
+@contextlib.contextmanager
+def _leaving_inference_mode() -> Iterator[None]:
     with_gradients = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
         yield
