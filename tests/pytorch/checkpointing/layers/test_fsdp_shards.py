@@ -35,7 +35,7 @@ def test_a_state_dict_from_before_the_first_step_saves_the_trained_model(kind, t
             model = Stack([te.LayerNorm(WIDTH, device="meta", dtype=torch.bfloat16)])
         else:
             model = stack(kind, device="meta")
-        fully_shard(model, mesh=init_device_mesh("cpu", (3,)))
+        fully_shard(model[0], mesh=init_device_mesh("cpu", (3,)))
         model[0].reset_parameters()
         return model
 
