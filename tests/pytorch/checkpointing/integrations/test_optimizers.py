@@ -9,16 +9,22 @@ import pytest
 import torch
 import transformer_engine.pytorch as te
 from torch._subclasses import FakeTensorMode
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 from support.cpu_training import fp8_warnings
 from support.small_runs import (
     AFTER,
     BEFORE,
     RECIPE,
+    batch,
     every_kind,
     exact_resumes,
     loaded,
     new_job,
+    precision,
     train,
     trained,
 )
@@ -117,3 +123,20 @@ def test_fp8_after_a_warm_up_in_bf16_is_no_resume(kind):
     with fp8_warnings() as warned:
         train(model, AFTER, optimizer=optimizer)
     assert warned == []
+
+
+def test_a_resume_shows_also_when_the_step_runs_the_model_in_a_closure():
+    def closure():
+        with precision(RECIPE):
+            model(batch(3)).sum().backward()
+
+    model = new_job("Linear")
+    optimizer = adam(model)
+    train(model, AFTER, optimizer=optimizer)
+    moments = get_optimizer_state_dict(model, optimizer)
+    model = new_job("Linear")
+    optimizer = adam(model)
+    set_optimizer_state_dict(model, optimizer, moments)
+    optimizer.step(closure)
+    with pytest.raises(te.InexactResumeWarning, match="continues an earlier run"):
+        optimizer.step(closure)

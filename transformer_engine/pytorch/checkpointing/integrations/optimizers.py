@@ -19,8 +19,9 @@ from ..layers.layer_state import LayerState, living_layers
 from ..scale_updates.places import places_of
 from ..warnings import OPTIMIZER_ALONE, warn_once
 
-# PyTorch may spend an optimizer's first step on creating its state for a load.
-_STEPS_TO_WATCH = 2
+# PyTorch may spend an optimizer's first step on creating its state for a load. With a closure, the
+# next one begins before any layer has run.
+_STEPS_TO_WATCH = 3
 # For each optimizer, how many of those steps it has made. It may define `__eq__` and no hash.
 _first_steps = WeakIdKeyDictionary()
 
