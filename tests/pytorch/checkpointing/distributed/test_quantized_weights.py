@@ -315,6 +315,44 @@ def test_every_way_to_load_bf16_weights_under_fsdp2(kind, tmp_path):
     assert on_ranks(2, run) == [[], []]
 
 
+@pytest.mark.parametrize("kind", ["current", "nvfp4"])
+def test_tensor_parallel_shards_get_one_scale_under_fsdp2(kind, tmp_path):
+    """Each FSDP2 shard is one whole chunk of the checkpoint, with a scale of its own."""
+
+    def run(rank):
+        with te.quantized_model_init(recipe=RECIPES[kind]()):
+            options = {"parallel_mode": "column", "tp_group": dist.group.WORLD}
+            split = te.Linear(256, 512, bias=False, params_dtype=torch.bfloat16, **options)
+        split.load_state_dict({"weight": values_of().chunk(2)[rank]})
+        dcp.save(split.state_dict(), checkpoint_id=tmp_path)
+        layer = fsdp_layer(kind)
+        with fp8_warnings() as warned:
+            dcp.load(layer.state_dict(), checkpoint_id=tmp_path)
+        saved = torch.cat([QUANTIZERS[kind]()(shard).float() for shard in values_of().chunk(2)])
+        assert_is_shard_of(layer.weight, QUANTIZERS[kind]()(saved), 2)
+        return len(warned)
+
+    assert on_ranks(2, run)[0] == 1
+
+
+def test_shards_that_trained_with_different_delayed_scales_keep_them(tmp_path):
+    def build():
+        unreduced = recipe.DelayedScaling(amax_history_len=4, reduce_amax=False)
+        with te.quantized_model_init(recipe=unreduced):
+            layer = te.Linear(256, 512, bias=False, params_dtype=torch.bfloat16)
+        return fully_shard(layer, mesh=first_ranks(2)[0])
+
+    def run(rank):
+        saved = build()
+        saved.weight._local_tensor._quantizer.scale.fill_(10 + 7 * rank)
+        saved.weight._local_tensor.quantize_(values_of().chunk(2)[rank])
+        dcp.save(saved.state_dict(), checkpoint_id=tmp_path)
+        dcp.load((layer := build()).state_dict(), checkpoint_id=tmp_path)
+        assert_same(both_ways(layer.weight), both_ways(saved.weight))
+
+    on_ranks(2, run)
+
+
 @pytest.mark.parametrize("kind, warnings", [("block", 0), ("mxfp8", 1), ("nvfp4", 1)])
 def test_a_full_state_dict_warns_if_it_loses_anything(kind, warnings):
     def run(rank):

@@ -18,6 +18,7 @@ from ...tensor.float8_tensor import Float8Tensor
 from ..format.state import ExtraStateError
 from ..layers import fp8_weights, weight_formats, weight_pieces
 from ..layers.fp8_weights import address, finds_its_scale, is_quantized, local, shard_group
+from ..layers.layer_state import living_layers
 from ..layers.view import Layer
 from ..layers.weight_pieces import Piece
 from ..warnings import ROUNDED_WEIGHTS, warn_once
@@ -168,7 +169,7 @@ class WeightLoad:
         layers: Iterable[Layer],
         state_comes_later: bool,
         ranks: Collection[int] | None = None,
-        has_other_tensor_parallel_size: bool = False,
+        has_other_layout: bool = False,
     ) -> None:
         """Give the weights their final scales, and warn of any that have been rounded.
 
@@ -177,12 +178,12 @@ class WeightLoad:
             state_comes_later: Whether FP8 state was read that no layer has received yet.
             ranks: The ranks that are certain to make this call now, or None for all of the job's.
                 The shards of a weight agree on a scale only if all their ranks are among these.
-            has_other_tensor_parallel_size: Whether the checkpoint was saved with another one.
+            has_other_layout: Whether the checkpoint is known to be of other ranks than the job's.
         """
         for key, pieces in self._incomplete.items():
             self._complete_from_the_weight(key, pieces)
         self._incomplete.clear()
-        if has_other_tensor_parallel_size:
+        if has_other_layout:
             self._resharded.update(self._weights)
         self._cast_with_loaded_scales(layers, state_comes_later)
         for group, keys in self._keys_by_shard_group().items():
@@ -243,14 +244,20 @@ class WeightLoad:
                 )
 
     def _agree_on_scales(self, group: dist.ProcessGroup, keys: list[str]) -> None:
-        """One all-reduce shows whose shards differ. Those of an exact resume are left as saved."""
+        """One all-reduce shows whose shards differ, and whether they were meant to."""
         device = self._weights[keys[0]].device_mesh.device_type  # type: ignore[attr-defined]
+        in_layers = {address(w) for m in living_layers() for w in fp8_weights.fp8_parameters(m)}
         rows = []
         for key in keys:
-            scales = weight_formats.tensor_scales(local(self._weights[key]))
+            weight = local(self._weights[key])
+            scales = weight_formats.tensor_scales(weight)
             scale = torch.cat([scale.flatten() for scale in scales]).to(device)
             is_moved = key in self._to_cast or key in self._resharded
-            rows.append(torch.cat([scale.new_full((1,), is_moved), scale, -scale]))
+            # In training, a layer's shards find their scale together. If these differ, they were
+            # saved by tensor-parallel ranks.
+            is_found_together = finds_its_scale(weight) and address(weight) in in_layers
+            must_agree = scale.new_full((1,), is_moved or is_found_together)
+            rows.append(torch.cat([must_agree, scale, -scale]))
         maxima = torch.cat(rows)
         dist.all_reduce(maxima, dist.ReduceOp.MAX, group)
         for key, row in zip(keys, maxima.cpu().split([len(row) for row in rows])):
