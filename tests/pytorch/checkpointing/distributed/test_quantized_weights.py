@@ -335,6 +335,28 @@ def test_tensor_parallel_shards_get_one_scale_under_fsdp2(kind, tmp_path):
     assert on_ranks(2, run)[0] == 1
 
 
+def test_delayed_scales_of_tensor_parallel_ranks_become_one_under_fsdp2(tmp_path):
+    def run(rank):
+        unreduced = recipe.DelayedScaling(amax_history_len=4, reduce_amax=False)
+        with te.quantized_model_init(recipe=unreduced):
+            options = {"bias": False, "params_dtype": torch.bfloat16}
+            split = te.Linear(
+                256, 512, parallel_mode="column", tp_group=dist.group.WORLD, **options
+            )
+            layer = te.Linear(256, 512, **options)
+        split.weight._quantizer.scale.fill_(10 + 7 * rank)
+        split.weight.detach().copy_(values_of().chunk(2)[rank])
+        dcp.save(split.state_dict(), checkpoint_id=tmp_path)
+        fully_shard(layer, mesh=first_ranks(2)[0])
+        with fp8_warnings():
+            dcp.load(layer.state_dict(), checkpoint_id=tmp_path)
+        shard = layer.weight._local_tensor
+        torch.testing.assert_close(shard.float(), split.weight.float(), rtol=1 / 15, atol=1e-3)
+        return shard._scale_inv.item()
+
+    assert on_ranks(2, run) == [pytest.approx(0.1)] * 2
+
+
 def test_shards_that_trained_with_different_delayed_scales_keep_them(tmp_path):
     def build():
         unreduced = recipe.DelayedScaling(amax_history_len=4, reduce_amax=False)

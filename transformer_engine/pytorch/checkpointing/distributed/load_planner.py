@@ -80,7 +80,7 @@ class Load(Extension):
         assert self._sources is not None
         items = [*plan.items, *self._further_items()]
         self._weights = WeightLoad(planner.state_dict, planner.metadata)
-        self._has_joined_chunks = self._joins_chunks(items)
+        self._has_other_layout = self._joins_chunks(items) or self._states.merges_copies()
         plan = dataclasses.replace(plan, items=self._weights.plan_reads(items))
         has_report = self._sources.shards_taken or any(
             map(is_quantized, planner.state_dict.values())
@@ -180,7 +180,7 @@ class Load(Extension):
         """Check the ranks' reports, and tell them who takes part."""
         reports = [p.planner_data for p in global_plan if isinstance(p.planner_data, _Report)]
         check_shards_taken([report.shards_taken for report in reports])
-        ranks = None if len(global_plan) == ranks_in_job() else [r.rank for r in reports]
+        ranks = None if len(reports) == ranks_in_job() else [r.rank for r in reports]
         for report in reports:
             report.shards_taken = {}
             report.ranks = ranks
@@ -268,7 +268,7 @@ class Load(Extension):
         """Called when everything has been read. It may start a collective of the loading ranks."""
         self.detach()
         layers, state_comes_later = self._deliver()
-        self._weights.finish(layers, state_comes_later, self._ranks, self._has_joined_chunks)
+        self._weights.finish(layers, state_comes_later, self._ranks, self._has_other_layout)
 
 
 def _holds_entries(value: object) -> bool:

@@ -154,6 +154,10 @@ class StateLoad:
                 buffers[key] = _buffer(self._sources.stored[key])
         return buffers
 
+    def merges_copies(self) -> bool:
+        """Whether the states of ranks that are not this job's are read, to be merged."""
+        return bool(self._copies) and not self._is_same_job
+
     def reads(self, key: str) -> bool:
         """Whether a key of the flat state dict is for FP8 state."""
         return key in self._targets or key in self._copies
