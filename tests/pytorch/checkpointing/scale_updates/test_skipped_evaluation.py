@@ -7,10 +7,12 @@ from support.cpu_training import assert_same, live_values, on_ranks
 from support.small_runs import (
     AFTER,
     RECIPE,
+    batch,
     every_kind,
     exact_resumes,
     loaded,
     new_job,
+    precision,
     saved,
     stack,
     train,
@@ -63,3 +65,17 @@ def test_a_layer_that_never_trains_finds_its_scales_as_on_stock(kind):
     train(student, [0])
     scales = [value for key, value in live_values(teacher).items() if key.endswith("scale_fwd")]
     assert scales and all(scale[0] != 1 for scale in scales)
+
+
+@every_kind
+def test_a_pass_in_train_mode_after_the_first_evaluation_keeps_its_amaxes(kind):
+    def go_on(model):
+        validate(model)
+        with torch.no_grad(), precision(RECIPE):
+            model(batch(4) * 2)
+        return train(model, AFTER)
+
+    model = trained(kind)
+    state = saved(model)
+    expected = go_on(model)
+    assert_same(go_on(loaded(new_job(kind), state)), expected)

@@ -85,6 +85,8 @@ def begin_delayed_pass(layer: LayerView, with_gradients: bool) -> None:
         if training.role is Role.TAKEN_FOR_TEACHER:
             warn_once(EVALUATED, layer.title(), at=records.last_load.at)
         training.note_training_pass()
+    elif layer.module.training:
+        training.note_train_mode()
     # A frozen copy in eval() mode only teaches, even if gradients pass through it.
     is_trained_copy = with_gradients and records.registration.is_copy
     if is_trained_copy and (layer.module.training or not layer.has_frozen_weights()):

@@ -103,6 +103,10 @@ class Training:
             self.role = Role.TRAINS
             self._undo()
 
+    def note_train_mode(self) -> None:
+        """Called before a pass in train() mode, whose amaxes stay. Earlier evaluations' go now."""
+        self._undo()
+
     def note_graph(self) -> None:
         """Called before a CUDA graph captures the layer's training pass."""
         self.role = Role.GRAPHED
