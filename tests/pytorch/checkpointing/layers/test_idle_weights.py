@@ -18,6 +18,7 @@ from support.small_runs import (
     saved,
     stack,
     train,
+    validate,
 )
 
 pytestmark = exact_resumes
@@ -114,3 +115,24 @@ def test_a_layer_that_was_registered_while_idle_moves_to_its_own_amax_group():
         assert_same(go_on(loaded(built("Linear", "Linear")(1), state)), expected)
 
     on_ranks(2, run)
+
+
+@pytest.mark.parametrize("kind", ["Linear", "LayerNormMLP", "GroupedLinear", "ops"])
+def test_a_cast_after_the_first_evaluation_keeps_its_amax(kind):
+    def go_on(model):
+        validate(model)
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight.copy_(weight.dequantize() * 2)
+        return saved(model), train(model, AFTER), live_values(model)
+
+    model = built(kind)(0)
+    train(model, range(2))
+    file = io.BytesIO()
+    torch.save(model.state_dict(), file)
+    expected_state, *expected = go_on(model)
+    file.seek(0)
+    state, *actual = go_on(loaded(built(kind)(1), torch.load(file, weights_only=False)))
+    assert_same(actual, expected)
+    keys = [key for key in state if key.endswith("_extra_state")]
+    assert_same([state[key] for key in keys], [expected_state[key] for key in keys])

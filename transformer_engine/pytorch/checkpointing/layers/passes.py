@@ -9,7 +9,7 @@ from ..job import current_job
 from ..scale_updates.buffers import copy_into
 from ..scale_updates.evaluation import Role
 from ..warnings import EVALUATED, NO_STATE, InexactResumeWarning, warn_once
-from . import checks, tied_weights
+from . import checks, fp8_weights, tied_weights
 from .lifecycle import Phase
 from .view import ATTENTION, LayerView, living_layers
 from .waiting import as_it_stands, build_recipe_states
@@ -99,8 +99,16 @@ def begin_delayed_pass(layer: LayerView, with_gradients: bool) -> None:
     records.lifecycle.note_pass(is_routine=training.trains() and not records.registration.is_copy)
 
     is_evaluation = not with_gradients and not layer.module.training
-    if is_evaluation and training.may_train() and training.amaxes_before_evaluation() is None:
-        training.note_evaluation(layer.module, layer.buffers().get("amax_history_fwd"))
+    if is_evaluation and training.may_train() and not training.has_trace():
+        _note_evaluation(layer)
+
+
+def _note_evaluation(layer: LayerView) -> None:
+    training = layer.records.training
+    # Only the trace of a layer that has yet to train here outlasts the autocast, and meets a cast.
+    weights = [] if training.trains() else fp8_weights.delayed_weights(layer.module)
+    weight_amaxes = [weight._quantizer.amax for weight in weights]
+    training.note_evaluation(layer.module, layer.buffers().get("amax_history_fwd"), weight_amaxes)
 
 
 def trains_only_loaded_layers() -> bool:

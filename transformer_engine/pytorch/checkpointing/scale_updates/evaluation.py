@@ -42,6 +42,13 @@ class _Evaluation:
     module: weakref.ref[torch.nn.Module]
     history: torch.Tensor
     amaxes_before: torch.Tensor
+    # The slots of FP8 weights. No pass writes to them, and a cast may before the trace is removed.
+    weight_slots: list[int]
+
+    def amaxes_without_trace(self) -> torch.Tensor:
+        for slot in self.weight_slots:
+            self.amaxes_before[slot] = self.history[0, slot]
+        return self.amaxes_before
 
 
 @dataclasses.dataclass(eq=False)
@@ -65,7 +72,11 @@ class Training:
 
     def amaxes_before_evaluation(self) -> torch.Tensor | None:
         """Return what a save holds in row 0 of the forward history, if that is not the buffer's."""
-        return None if self._evaluation is None else self._evaluation.amaxes_before
+        return None if self._evaluation is None else self._evaluation.amaxes_without_trace()
+
+    def has_trace(self) -> bool:
+        """Whether the buffers hold the amaxes of an evaluation that may yet be undone."""
+        return self._evaluation is not None
 
     def note_new_values(self) -> None:
         """Called when a load has overwritten the buffers."""
@@ -112,17 +123,33 @@ class Training:
         self.role = Role.GRAPHED
         self._undo()
 
-    def note_evaluation(self, module: torch.nn.Module, history: torch.Tensor | None) -> None:
-        """Called before a pass in eval() mode without gradients, with the forward history."""
+    def note_evaluation(
+        self,
+        module: torch.nn.Module,
+        history: torch.Tensor | None,
+        weight_amaxes: list[torch.Tensor],
+    ) -> None:
+        """Called before a pass in eval() mode without gradients.
+
+        Args:
+            module: The layer.
+            history: Its forward history, if it has one.
+            weight_amaxes: Where casts to its FP8 weights leave their amaxes.
+        """
         job = current_job()
         if history is None or job.autocast_has_gradients:
             return
-        self._evaluation = _Evaluation(weakref.ref(module), history, history[0].clone())
+        offsets = [(a.data_ptr() - history.data_ptr()) // history.itemsize for a in weight_amaxes]
+        slots = [offset for offset in offsets if 0 <= offset < history.shape[1]]
+        # It is written to later, perhaps outside inference mode.
+        with torch.inference_mode(False):
+            amaxes = history[0].clone()
+        self._evaluation = _Evaluation(weakref.ref(module), history, amaxes, slots)
         (job.evaluated if self.trains() else job.evaluated_after_load).add(self)
 
     def _undo(self) -> None:
         if self._evaluation is not None:
-            self._evaluation.history[0] = self._evaluation.amaxes_before
+            self._evaluation.history[0] = self._evaluation.amaxes_without_trace()
         self._evaluation = None
 
     def _decide(self) -> None:
