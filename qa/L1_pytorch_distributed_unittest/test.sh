@@ -20,16 +20,25 @@ trap 'rm -rf "$scratch"' EXIT
 logs="${XML_LOG_DIR:-$scratch}"
 mkdir -p "$logs"
 
+# The slowest files come first.
+test_files() {
+    local name
+    for name in frameworks dcp_resume against_stock emulation export convert tools '*'; do
+        find "$TE_PATH"/tests/pytorch/{distributed,frameworks,checkpointing_gpu} \
+            -name "test_$name.py" | sort -r
+    done | awk '!seen[$0]++'
+}
+
 # The files mostly wait for the jobs that they start, so each gets a pytest of its own. A file may
 # start twenty processes, so only a few fit into one GPU's memory at a time.
 declare -A processes
 while read -r file; do
-    while (($(jobs -rp | wc -l) >= ${NVTE_TEST_FILES_AT_ONCE:-5})); do sleep 0.5; done
+    while (($(jobs -rp | wc -l) >= ${NVTE_TEST_FILES_AT_ONCE:-6})); do sleep 0.5; done
     name="$(basename "$file" .py)"
     python3 -m pytest -v -p no:cacheprovider --basetemp="$scratch/$name" \
         --junitxml="$logs/pytest_$name.xml" "$file" "$@" >"$logs/$name.log" 2>&1 </dev/null &
     processes[$name]=$!
-done < <(find "$TE_PATH"/tests/pytorch/{frameworks,distributed,checkpointing_gpu} -name 'test_*.py')
+done < <(test_files)
 
 status=0
 has_run_tests=false
