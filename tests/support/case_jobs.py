@@ -24,8 +24,8 @@ import torch.distributed as dist
 from support import gpu_job
 
 DEVICE = "cpu" if gpu_job.IS_EMULATED else "cuda"
-# Starting CUDA and NCCL costs as much as several cases.
-CASES_IN_A_JOB = {1: 60, 2: 16, 4: 6}
+# By the number of ranks. Starting CUDA and NCCL costs as much as many cases.
+CASES_IN_A_JOB = {1: 120, 2: 36, 4: 24}
 # Other test files run beside this one, and a job has up to four ranks.
 JOBS_AT_ONCE = max(1, len(os.sched_getaffinity(0)) // 3)
 

@@ -1,8 +1,8 @@
 """FP8 training resumes bit for bit through the frameworks' own checkpoint code.
 
 Each case trains without a break and saves on the way. New processes resume from another seed, and
-run a control that drops the FP8 state. Without a GPU, the kernels are emulated, and one case of
-each kind runs unless NVTE_TEST_ALL_FRAMEWORKS=1 is set.
+run a control that drops the FP8 state. Without a GPU, the kernels are emulated. One case of each
+kind runs, unless NVTE_TEST_ALL_FRAMEWORKS=1 is set.
 """
 
 import json
@@ -22,6 +22,7 @@ from support.frameworks.cases import (
     CASES,
     LAST_STEP,
     MODELOPT,
+    ON_A_GPU,
     ON_THE_CPU,
     RESUME_STEP,
     TORCHTITANS,
@@ -66,8 +67,9 @@ def obstacle(name):
     case = CASES[name]
     if DEVICE == "cpu" and "lightning-fsdp" in name:
         return "Lightning's FSDPStrategy needs a GPU"
-    if DEVICE == "cpu" and name not in ON_THE_CPU and not os.getenv("NVTE_TEST_ALL_FRAMEWORKS"):
-        return "repeats a kind of case: runs on a GPU, or with NVTE_TEST_ALL_FRAMEWORKS=1"
+    chosen = ON_THE_CPU if DEVICE == "cpu" else ON_A_GPU
+    if name not in chosen and not os.getenv("NVTE_TEST_ALL_FRAMEWORKS"):
+        return "repeats a kind of case: runs with NVTE_TEST_ALL_FRAMEWORKS=1"
     frameworks = {case.saver.framework, case.loader.framework}
     if missing := sorted({name for each in frameworks for name in missing_packages(each)}):
         return f"needs {', '.join(missing)}: run qa/frameworks/install.sh"

@@ -240,4 +240,16 @@ ON_THE_CPU = {
     "fsdp1-sharded",
     "fsdp1-full",
 }
-assert ON_THE_CPU <= CASES.keys()
+# A GPU adds the kinds that need one, or that take other paths on it. Each case starts CUDA in up to
+# four processes, which is most of its time.
+ON_A_GPU = {name for name in ON_THE_CPU if not name.startswith(("peft", "transformers"))} | {
+    "torchtitan-0.3.0-sync",
+    "torchtitan-0.4.0-async",
+    "transformers-fp8-callback",
+    "transformers-sharded-evaluation",
+    "peft-lora-callback",
+    "accelerate-sharded",
+    "lightning-fsdp-sharded",
+    "megatron-dense-tp",
+}
+assert ON_THE_CPU | ON_A_GPU <= CASES.keys()

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
+    get_optimizer_state_dict,
     set_model_state_dict,
 )
 from torch.distributed.fsdp import fully_shard
@@ -371,6 +372,17 @@ def test_shards_that_trained_with_different_delayed_scales_keep_them(tmp_path):
         dcp.save(saved.state_dict(), checkpoint_id=tmp_path)
         dcp.load((layer := build()).state_dict(), checkpoint_id=tmp_path)
         assert_same(both_ways(layer.weight), both_ways(saved.weight))
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("kind", ["current", "nvfp4"])
+def test_initialising_an_optimizer_leaves_the_shards_their_common_scale(kind):
+    def run(rank):
+        layer = fsdp_layer(kind)
+        expected = both_ways(layer.weight)
+        get_optimizer_state_dict(layer, torch.optim.AdamW(layer.parameters(), foreach=False))
+        assert_same(both_ways(layer.weight), expected)
 
     on_ranks(2, run)
 

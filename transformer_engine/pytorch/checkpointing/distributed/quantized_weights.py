@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from ...tensor.grouped_tensor import GroupedTensor
 from ..layers import fp8_weights, weight_formats, weight_pieces
-from ..layers.fp8_weights import is_quantized, local
+from ..layers.fp8_weights import finds_its_scale, is_quantized, local, shard_group
 from ..layers.layer_state import living_layers
 from ..layers.view import Layer
 from ..warnings import ROUNDED_WEIGHTS, warn_once
@@ -94,10 +94,15 @@ def receiving_broadcast(layers: Iterable[Layer]) -> Iterator[None]:
 
 
 def unchanged_by(optimizer: torch.optim.Optimizer) -> contextlib.AbstractContextManager[None]:
-    """Undo the casts of the step with which PyTorch gives an optimizer its state before a load."""
+    """Undo the casts of the step with which PyTorch gives an optimizer its first state."""
     if optimizer.state:
         return contextlib.nullcontext()
     optimized = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-    loaded = [layer for layer in living_layers() if layer._fp8_state().was_loaded()]
-    weights = [weight for layer in loaded for weight in fp8_weights.fp8_parameters(layer)]
+    weights = []
+    for layer in living_layers():
+        for weight in fp8_weights.fp8_parameters(layer):
+            # Before the first pass, that step would give each shard a scale of its own.
+            shares_a_scale = finds_its_scale(weight) and shard_group(weight) is not None
+            if shares_a_scale or layer._fp8_state().was_loaded():
+                weights.append(weight)
     return fp8_weights.unchanged(weight for weight in weights if id(weight) in optimized)
