@@ -15,7 +15,7 @@ import torch
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.checkpointing import warnings as texts
 
-from support.cpu_training import assert_same, build, live_values, new_process, train
+from support.cpu_training import assert_same, build, dcp_load, live_values, new_process, train
 from support.doc_snippets import ROOT, run_snippet, snippets
 
 PAGES = [path.relative_to(ROOT) for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))]
@@ -23,7 +23,7 @@ PAGES = [path.relative_to(ROOT) for path in (*ROOT.glob("*.md"), *ROOT.glob("doc
 
 def test_every_snippet_has_a_test():
     counts = {page.stem: len(snippets(page)) for page in PAGES if snippets(page)}
-    assert counts == {"resuming": 4, "compatibility": 1, "format": 1, "frameworks": 6}
+    assert counts == {"README": 1, "resuming": 4, "compatibility": 1, "format": 1, "frameworks": 6}
 
 
 def test_save_and_resume(tmp_path):
@@ -36,6 +36,24 @@ def test_save_and_resume(tmp_path):
     names.update(model=model, optimizer=torch.optim.AdamW(model.parameters()))
     run_snippet("docs/resuming.md", "dcp.load", **names)
     assert_same(live_values(train(model)), expected)
+
+
+def test_the_readmes_save_and_resume(tmp_path):
+    model = train(build("Linear", "LayerNormMLP"))
+    expected = live_values(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    run_snippet("README.md", "dcp.save", model=model, optimizer=optimizer, path=tmp_path)
+    assert_same(live_values(model), expected)
+    assert_same(live_values(dcp_load(build("Linear", "LayerNormMLP"), tmp_path)), expected)
+
+
+def test_the_guide_names_files_that_exist():
+    package = "transformer_engine/pytorch/checkpointing"
+    names = re.findall(r"`([\w/]+(?:\.py|\.txt|/))`", (ROOT / "docs/fork.md").read_text())
+    upstreams = {"quantization.py", "module/base.py", "ops/op.py"}
+    folders = ROOT, ROOT / package, ROOT / "tests/pytorch/checkpointing"
+    missing = {name for name in names if not any((folder / name).exists() for folder in folders)}
+    assert missing == upstreams
 
 
 def test_the_filter_stops_an_inexact_resume():

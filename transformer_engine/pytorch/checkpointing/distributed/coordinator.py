@@ -139,12 +139,9 @@ class _Offer(NamedTuple):
 class Decision:
     """The changes to every plan of one save, and what the checkpoint's metadata must say of them.
 
-    Parameters
-    ----------
-    plans : list of SavePlan
-        The ranks' whole plans.
-    reports : dict of int to Report
-        Their reports, by the position of the plan. A rank with nothing to report has none.
+    Args:
+        plans: The ranks' whole plans.
+        reports: Their reports, by the position of the plan. A rank with nothing to report has none.
     """
 
     def __init__(self, plans: list[SavePlan], reports: dict[int, Report]) -> None:

@@ -63,14 +63,10 @@ def without_data(stored: STORAGE_TYPES) -> STORAGE_TYPES:
 class Sources:
     """Where this rank finds the values of one load.
 
-    Parameters
-    ----------
-    metadata : Metadata
-        That of the checkpoint.
-    roles : Roles
-        Those of the state dict that is being loaded.
-    load : hashable
-        Stands for the load, which gives each warning once.
+    Args:
+        metadata: That of the checkpoint.
+        roles: Those of the state dict that is being loaded.
+        load: Stands for the load, which gives each warning once.
     """
 
     def __init__(self, metadata: Metadata, roles: Roles, load: Hashable) -> None:

@@ -52,10 +52,8 @@ class _Target:
 class StateLoad:
     """The FP8 state of one load.
 
-    Parameters
-    ----------
-    flat : mapping
-        The planner's flat state dict, before a framework's planner has changed it.
+    Args:
+        flat: The planner's flat state dict, before a framework's planner has changed it.
     """
 
     def __init__(self, flat: FlatStateDict) -> None:
@@ -89,14 +87,10 @@ class StateLoad:
     ) -> tuple[dict[str, torch.Tensor], dict[str, View]]:
         """Choose what to read, and return each state's buffer and its view of the checkpoint.
 
-        Parameters
-        ----------
-        flat : mapping
-            The flat state dict with its final keys, and with the user's values.
-        sources : Sources
-            Where this rank's values are.
-        fills_empty_entries : bool
-            Whether the planner's metadata tells the saved sizes.
+        Args:
+            flat: The flat state dict with its final keys, and with the user's values.
+            sources: Where this rank's values are.
+            fills_empty_entries: Whether the planner's metadata tells the saved sizes.
         """
         self._sources = sources
         buffers = {}
@@ -211,14 +205,10 @@ class StateLoad:
 
         Returns those layers, and whether there was state that only the state dict has received.
 
-        Parameters
-        ----------
-        state_dict : object
-            The user's nested state dict.
-        flat : dict
-            The planner's flat copy of it, which gets the user's values back.
-        read : set of str
-            The keys that the plan had items for.
+        Args:
+            state_dict: The user's nested state dict.
+            flat: The planner's flat copy of it, which gets the user's values back.
+            read: The keys that the plan had items for.
         """
         values = {key: self._value_for(key, flat) for key in self._delivered_keys(flat, read)}
         nodes = list(walk(state_dict))

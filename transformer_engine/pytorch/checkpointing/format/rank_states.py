@@ -24,13 +24,11 @@ _MAGIC = b"\0TERANK\n"
 def pack(states: Mapping[str, torch.Tensor], named_after: str) -> torch.Tensor:
     """The item for a rank's states.
 
-    Parameters
-    ----------
-    states : mapping of str to torch.Tensor
-        The bytes of each state, by its key in the checkpoint.
-    named_after : str
-        The key that the item is stored under, without its suffix. Names are kept relative to it,
-        so that they still fit when a prefix has been added to every key, or taken off.
+    Args:
+        states: The bytes of each state, by its key in the checkpoint.
+        named_after: The key that the item is stored under, without its suffix. Names are kept
+            relative to it, so that they still fit when a prefix has been added to every key, or
+            taken off.
     """
     prefix = os.path.commonprefix([named_after, *states])
     prefix = prefix[: prefix.rfind(".") + 1]

@@ -100,18 +100,13 @@ def shard_for(
 ) -> str | None:
     """The stored key to load for a value that differed between tensor-parallel ranks, if any.
 
-    Parameters
-    ----------
-    key : str
-        A key in `layout.shards`.
-    group : Group or None
-        The tensor-parallel group in which this rank loads the value.
-    layout : Layout
-        That of the checkpoint.
-    has_usual_key : bool
-        Whether the checkpoint has the key itself too, which then holds the first rank's value.
-    load : hashable, optional
-        Stands for the load, which warns only once.
+    Args:
+        key: A key in `layout.shards`.
+        group: The tensor-parallel group in which this rank loads the value.
+        layout: That of the checkpoint.
+        has_usual_key: Whether the checkpoint has the key itself too, which then holds the first
+            rank's value.
+        load: Stands for the load, which warns only once.
     """
     shards = layout.shards[key]
     saved_size = group_size_in(next(iter(shards)))

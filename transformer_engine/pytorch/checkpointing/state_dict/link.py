@@ -25,16 +25,12 @@ from ..warnings import OLD_STATE_DICT, warn_once
 class Link:
     """What an entry knows of its layer, and of the weight beside it in the state dict.
 
-    Parameters
-    ----------
-    layer : LayerState
-        The layer that the entry is being taken from.
-    name : str
-        The layer's name in the state dict.
-    form : str
-        The form of the entry.
-    weight : torch.Tensor or None
-        The state dict's value for the layer's first weight, or for the weight before the layer.
+    Args:
+        layer: The layer that the entry is being taken from.
+        name: The layer's name in the state dict.
+        form: The form of the entry.
+        weight: The state dict's value for the layer's first weight, or for the weight before the
+            layer.
     """
 
     def __init__(

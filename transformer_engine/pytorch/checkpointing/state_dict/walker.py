@@ -43,14 +43,10 @@ def walk(
 ) -> Iterator[Node]:
     """Each container once, the outer ones first, so that a search can stop early.
 
-    Parameters
-    ----------
-    root : object
-        The state dict.
-    containers : tuple of type
-        What to enter: `FOR_DCP` or `FOR_PICKLE`.
-    leaf_types : tuple of type
-        What to collect beside the dict form.
+    Args:
+        root: The state dict.
+        containers: What to enter: `FOR_DCP` or `FOR_PICKLE`.
+        leaf_types: What to collect beside the dict form.
     """
     if not isinstance(root, containers):
         return
@@ -109,12 +105,9 @@ def _may_be_dict_form(value: object) -> bool:
 def edited(nodes: list[Node], change: Callable[[Any], object | None]) -> Any:
     """A state dict with other leaves. Only the containers above a changed leaf are copied.
 
-    Parameters
-    ----------
-    nodes : list of Node
-        All that `walk` has given for the state dict, with `FOR_DCP`.
-    change : callable
-        Takes a leaf, and returns what stands in its place, or None to keep it.
+    Args:
+        nodes: All that `walk` has given for the state dict, with `FOR_DCP`.
+        change: Takes a leaf, and returns what stands in its place, or None to keep it.
     """
     copies: dict[Node, Any] = {}
 
