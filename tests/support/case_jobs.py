@@ -105,6 +105,7 @@ def run_task(module, task, folder, rank):
 
 
 def run_rank(module, tasks, folder, rank):
+    gpu_job.yield_to_other_processes()
     first = tasks[0]
     gpu_job.log_to(first.log_file(folder))
     if DEVICE == "cuda":

@@ -75,6 +75,11 @@ def import_before_cuda(name):
     return module
 
 
+def yield_to_other_processes():
+    """Call it in a rank. Ranks that wait for the GPU spin, which would starve the imports."""
+    os.nice(10)
+
+
 def log_to(path):
     """Send all output of this process to the end of a file."""
     log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)

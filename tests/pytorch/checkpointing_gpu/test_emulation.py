@@ -8,7 +8,7 @@ from support.both_kernels import CASTS, TRAININGS, UPDATES
 
 gpu_job.skip_without_gpu()
 
-ENVIRONMENTS = {"real": (), "emulated": ((gpu_job.EMULATE, "1"),)}
+ENVIRONMENTS = {"real": (), "emulated": ((gpu_job.EMULATE, "1"), ("CUDA_VISIBLE_DEVICES", ""))}
 
 
 def task(name, side):

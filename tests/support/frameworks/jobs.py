@@ -71,6 +71,7 @@ def run_rank(script, job, rank, device):
 
     from support.frameworks.model import Run, results_of
 
+    gpu_job.yield_to_other_processes()
     gpu_job.log_to(job.folder / "log")
     join_ranks(job, rank, device)
     for name in job.runs:
