@@ -78,6 +78,9 @@ class Plan:
     second_model: str | None = None
     second_model_is_older: bool = False
 
+    def has_block_weights(self):
+        return self.fp8_weights and self.recipe == "block"
+
 
 def draw(seed, ranks):
     rng = random.Random(seed)
@@ -105,7 +108,12 @@ def _draw_model(rng, plan, ranks):
     # FSDP2 cannot gather uneven shards of FP8 weights.
     has_uneven_shards = ranks == 3 and plan.sharding is not None
     plan.fp8_weights = not has_uneven_shards and rng.random() < 0.35
+    if plan.recipe == "block" and plan.sharding == "fsdp" and ranks == 4:
+        # A quarter of a weight has fewer rows than a block, so its scales do not gather right.
+        plan.fp8_weights = False
     plan.tied = rng.random() < (0.25 if plan.fp8_weights else 0.05)
+    # Block scaling has no state that a tie could share.
+    plan.tied &= not plan.has_block_weights()
     if plan.tied:
         plan.layers[:2] = ["Linear", "Linear"]
         # For the backward pass, FSDP2 gathers only the transpose of an FP8 weight. Stock fails at
@@ -114,7 +122,7 @@ def _draw_model(rng, plan, ranks):
     # `reset_parameters` unties weights, and that of te.ops cannot initialise a shard.
     can_be_meta = plan.sharding is not None and not plan.tied and "ops" not in plan.layers
     # Stock cannot gather block-scaled weights that come from the meta device.
-    can_be_meta &= not (plan.fp8_weights and plan.recipe == "block")
+    can_be_meta &= not plan.has_block_weights()
     plan.on_meta_device = can_be_meta and rng.random() < 0.6
 
 
@@ -132,6 +140,9 @@ def _draw_training(rng, plan):
 
 def _stock_can(plan, event):
     """Leave out what fails on stock too, in a run that is never saved."""
+    if "bf16" in event and plan.has_block_weights():
+        # LayerNormMLP hands them to a BF16 product without dequantizing them, which cuBLAS refuses.
+        return False
     if event == "validate in inference mode":
         # Whatever is first built in that mode cannot be written to later.
         follows_a_step = bool(plan.events) and plan.events[-1][0] in ("train", "accumulate")
@@ -147,8 +158,8 @@ def _stock_can(plan, event):
         ):
             return False
     if "copy" in event:
-        # FSDP2 refuses `copy.deepcopy`.
-        return plan.sharding is None
+        # FSDP2 refuses `copy.deepcopy`. Block scaling has no state that a copy could lose.
+        return plan.sharding is None and not plan.has_block_weights()
     if event in ("switch recipe", "sync teacher"):
         # FP8 weights belong to their recipe.
         return not plan.fp8_weights
@@ -166,6 +177,8 @@ def _draw_save(rng, plan, ranks):
     plan.form = rng.choice([None, None, None, "dict", "pickle"])
     evaluation = rng.choice([*EVALUATIONS, None, None])
     if evaluation == "validate in inference mode" and plan.sharding is not None:
+        evaluation = "validate"
+    if evaluation == "validate in bf16" and not _stock_can(plan, evaluation):
         evaluation = "validate"
     if _has_trained_every_layer(plan.events[: plan.stop]):
         plan.skipped_evaluation = evaluation

@@ -39,6 +39,8 @@ class Verdict:
     differing: list[list[str]]
     warnings: list[list[str]]
     error: str = ""
+    # Whether it fails even without its save, and so says nothing about checkpoints.
+    fails_unsaved: bool = False
 
     def fault(self):
         """What is wrong with the run, if anything."""
@@ -46,7 +48,7 @@ class Verdict:
         # Only a file that one rank has written can lack what the others held.
         may_lose_state = ranks > 1 and draw(self.seed, ranks).save == "whole"
         if self.error:
-            return "it fails"
+            return None if self.fails_unsaved else "it fails"
         if any(self.differing) and not self.warnings[0]:
             return "it differs, and rank 0 does not warn"
         if any(self.warnings) and not may_lose_state:
@@ -55,20 +57,22 @@ class Verdict:
 
     def __str__(self):
         ranks = len(self.warnings)
+        what = "it fails without a save too" if self.fails_unsaved else self.fault()
         differing = [names[:4] for names in self.differing]
         return (
-            f"{ranks}:{self.seed}:1 {self.fault()}\n  {draw(self.seed, ranks)}\n"
+            f"{ranks}:{self.seed}:1 {what}\n  {draw(self.seed, ranks)}\n"
             f"  differing: {differing}\n  warnings: {self.warnings}\n{self.error}"
         )
 
 
 def summary(verdicts):
     faults = [verdict for verdict in verdicts if verdict.fault()]
+    untrainable = [verdict for verdict in verdicts if verdict.fails_unsaved]
     warned = [verdict for verdict in verdicts if any(verdict.warnings)]
     differing = [verdict for verdict in warned if any(verdict.differing)]
     return (
         f"{len(verdicts)} runs: {len(faults)} at fault; {len(warned)} warn, and"
-        f" {len(differing)} of those differ."
+        f" {len(differing)} of those differ; {len(untrainable)} fail without a save too."
     )
 
 
@@ -212,6 +216,16 @@ def run_jobs(options, root):
         running = [job for job in running if job.processes]
 
 
+def _repeat_failures_unsaved(options, verdicts, root):
+    for verdict in verdicts:
+        if verdict.error and not options.unsaved:
+            job = (len(verdict.warnings), verdict.seed, 1)
+            again = argparse.Namespace(**{**vars(options), "unsaved": True, "jobs": [job]})
+            verdict.fails_unsaved = any(repeated.error for repeated in list(run_jobs(again, root)))
+            if verdict.fails_unsaved:
+                print(f"{job[0]}:{job[1]}:1 fails without a save too.", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -239,6 +253,7 @@ def main():
             verdicts.append(verdict)
             if verdict.fault():
                 print(verdict, flush=True)
+        _repeat_failures_unsaved(options, verdicts, root)
     if options.json:
         options.json.write_text(json.dumps([dataclasses.asdict(v) for v in verdicts]))
     print(summary(verdicts))

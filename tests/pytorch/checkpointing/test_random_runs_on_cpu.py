@@ -15,5 +15,5 @@ def test_random_runs():
     verdicts = run_batch("cpu", JOBS, processes=1)
     print(summary(verdicts))
     assert len(verdicts) == sum(count for _, _, count in JOBS)
-    faults = [str(verdict) for verdict in verdicts if verdict.fault()]
+    faults = [str(verdict) for verdict in verdicts if verdict.fault() or verdict.error]
     assert not faults, "Repeat one with: python -m support.random_runs cpu " + "\n".join(faults[:5])

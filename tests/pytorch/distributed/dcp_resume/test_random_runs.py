@@ -35,5 +35,8 @@ def test_random_runs():
     assert not faults, "Repeat one with: python -m support.random_runs cuda " + "\n".join(
         faults[:5]
     )
+    # The real kernels may refuse a plan that the draw has not foreseen.
+    untrainable = [str(verdict) for verdict in verdicts if verdict.fails_unsaved]
+    assert len(untrainable) <= 0.02 * len(verdicts), "\n".join(untrainable[:5])
     needless = [str(v) for v in verdicts if any(v.warnings) and not any(v.differing)]
     assert len(needless) <= 0.01 * len(verdicts), "\n".join(needless[:5])
