@@ -62,7 +62,8 @@ def test_resume_is_exact(name, results):
         assert resumed["warnings"] == expected["warnings"] == []
         assert bool(differences(control["weights"], expected["weights"])) == CASES[name].has_state
         if CASES[name].has_state:
-            assert 1 <= len(control["warnings"]) <= 2
+            # The weights and the optimizer warn once each, and so may a layer that starts late.
+            assert 1 <= len(control["warnings"]) <= 2 + CASES[name].skip_after_save
             assert all("load_fp8_state" in warning for warning in control["warnings"])
 
 
