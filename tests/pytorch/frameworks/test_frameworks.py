@@ -79,7 +79,7 @@ def obstacle(name):
 def version_obstacle(name, frameworks):
     needs_a_newer_torch = (
         (frameworks & {*TORCHTITANS} and not find_spec("torch.nn.attention.varlen"))
-        or (name.endswith("torch_checkpointing") and torch.__version__ < (2, 11))
+        or (name.endswith("torch_checkpointing") and not find_spec("torch.cuda._graph_annotations"))
         or (MODELOPT in frameworks and torch.__version__ < (2, 10))
     )
     if needs_a_newer_torch:
