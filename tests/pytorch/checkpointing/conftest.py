@@ -1,14 +1,10 @@
-"""These tests use real modules and real DCP on the CPU, whether or not there is a GPU."""
+"""These tests use real modules and real DCP on the CPU. qa/test.sh hides any GPU from them."""
 
-import os
+import pytest
+import torch
+from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-os.environ.update(NVTE_TORCH_COMPILE="0", NVTE_BIAS_GELU_NVFUSION="0")
-
-import pytest  # noqa: E402
-import torch  # noqa: E402
-from transformer_engine.pytorch.quantization import FP8GlobalStateManager  # noqa: E402
-
-from support.emulated_kernels import emulated_kernels  # noqa: E402
+from support.emulated_kernels import emulated_kernels
 
 # Tests fork their ranks, which a thread pool does not survive.
 torch.set_num_threads(1)

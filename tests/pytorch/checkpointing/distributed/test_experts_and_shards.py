@@ -390,7 +390,8 @@ def test_experts_that_are_split_over_groups_of_their_own(tmp_path):
 
 def test_a_checkpoint_that_has_lost_its_shards_is_refused(tmp_path):
     def run(rank):
-        saved = trained(split_layers, dist.group.WORLD, rank)[0].state_dict()
+        model, _ = trained(split_layers, dist.group.WORLD, rank)
+        saved = model.state_dict()
         if rank == 0:
             # This is what stock leaves: one rank's shards, under the usual keys.
             plain = {
