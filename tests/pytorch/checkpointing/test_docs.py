@@ -51,7 +51,7 @@ def test_the_guide_names_files_that_exist():
     package = "transformer_engine/pytorch/checkpointing"
     names = re.findall(r"`([\w/]+(?:\.py|\.txt|/))`", (ROOT / "docs/fork.md").read_text())
     upstreams = {"quantization.py", "module/base.py", "ops/op.py"}
-    folders = ROOT, ROOT / package, ROOT / "tests/pytorch/checkpointing"
+    folders = ROOT, ROOT / package
     missing = {name for name in names if not any((folder / name).exists() for folder in folders)}
     assert missing == upstreams
 

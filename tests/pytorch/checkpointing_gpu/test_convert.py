@@ -5,17 +5,16 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import converted_runs
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
-from converted_runs import resumed, uninterrupted
 from transformer_engine.common import recipe as recipes
 from transformer_engine.pytorch.checkpointing.cli.__main__ import main
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 from build_tools import stock
+from support.converted_runs import resumed, uninterrupted
 
 if not (torch.cuda.is_available() and te.is_fp8_available()):
     pytest.skip("training in FP8 needs a GPU that supports it", allow_module_level=True)
@@ -37,7 +36,7 @@ def runs(tmp_path_factory):
     files = [converted(ours / source, "stock") for source in SOURCES]
     path = os.pathsep.join([str(stock.lay_out(theirs / "site")), os.getenv("PYTHONPATH", "")])
     environment = {**os.environ, "PYTHONPATH": path, "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": "1"}
-    command = [sys.executable, converted_runs.__file__, theirs, *files]
+    command = [sys.executable, "-m", "support.converted_runs", theirs, *files]
     subprocess.run(command, env=environment, check=True)
     return SimpleNamespace(losses=losses, stocks=torch.load(theirs / "losses.pt"), folder=theirs)
 

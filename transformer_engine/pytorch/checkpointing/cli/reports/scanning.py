@@ -159,7 +159,8 @@ def _read_through(name: str, source: Source, dtype: torch.dtype) -> bool:
     place = source.file_range()
     is_suspect = False
     with reading(name):
-        for block in place.blocks() if place else [source.read()]:
+        blocks = place.blocks() if place else [source.read()]
+        for block in blocks:
             is_suspect = is_suspect or may_be_non_finite(block, dtype)
     return is_suspect
 
