@@ -65,7 +65,8 @@ OTHER_RANKS = (
 OTHER_SPLIT = (
     "Values such as {!r} differed between ranks when they were saved with a tensor-parallel size of"
     " {}, and this model is split another way, so the resume is not exact. FP8 state is merged by"
-    " taking the largest amax and the smallest scale, and other values are the first rank's."
+    " taking the largest amax and the smallest scale. Check that each rank has the experts and the"
+    " other values that it should."
 )
 OLD_PLAN = (
     "This saver uses a plan from an earlier save, in which {!r} had another size, so this"

@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 import transformer_engine.pytorch as te
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.fsdp import fully_shard
@@ -20,6 +21,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from transformer_engine.pytorch.checkpointing.distributed.checksums import checksum
 
 from support.cpu_training import assert_same, fp8_warnings, live_values, on_ranks, train
+from support.differing_ranks import UNREDUCED
 from support.ways_to_save import SAVES, needs_safetensors_writer, stripped
 
 
@@ -482,5 +484,105 @@ def test_optimizer_state_in_a_tensor_subclass(build, tmp_path):
             dcp.load(loaded := with_subclass(9), checkpoint_id=tmp_path)
         moments = [state["optimizer"]["state"][0]["exp_avg"].b for state in (loaded, saved)]
         assert_same(*moments)
+
+    on_ranks(2, run)
+
+
+def test_experts_that_train_through_master_weights_and_have_an_average(tmp_path):
+    def state_for(seed):
+        model, _ = trained(experts, None, seed)
+        masters = [weight.detach().clone().requires_grad_() for weight in model.parameters()]
+        optimizer = torch.optim.Adam(masters)
+        sum(master.square().sum() for master in masters).backward()
+        optimizer.step()
+        average = {name: 2 * weight.detach() for name, weight in model.named_parameters()}
+        return model, {**state_of(model, optimizer), "average": average}
+
+    def run(rank):
+        (_model, saved), (_twin, loaded) = state_for(rank), state_for(9)
+        dcp.save(saved, checkpoint_id=tmp_path)
+        dcp.load(loaded, checkpoint_id=tmp_path)
+        assert_same(loaded["optimizer"]["state"], saved["optimizer"]["state"])
+        assert_same(loaded["average"], saved["average"])
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("sizes", [(2, 1), (1, 2)])
+def test_experts_warn_if_the_same_ranks_are_split_another_way(sizes, tmp_path):
+    def run(rank):
+        models = []
+        for size in sizes:
+            torch.manual_seed(0)
+            split = {"parallel_mode": "column", "tp_group": dist.group.WORLD} if size > 1 else {}
+            dense = te.Linear(16, 32, device="cpu", **split)
+            torch.manual_seed(rank)
+            models.append(torch.nn.ModuleList([dense, experts(None)]))
+        dcp.save(models[0].state_dict(), checkpoint_id=tmp_path)
+        with fp8_warnings() as warned:
+            dcp.load(models[1].state_dict(), checkpoint_id=tmp_path)
+        assert len(warned) == 1 and "split another way" in warned[0]
+
+    on_ranks(2, run)
+
+
+def test_a_part_that_is_not_split_loads_its_own_state_alone(tmp_path):
+    def run(rank):
+        whole = train(experts(None), UNREDUCED, [rank])
+        split = train(split_layers(dist.group.WORLD), UNREDUCED, [rank])
+        dcp.save({"split": split.state_dict(), "whole": whole.state_dict()}, checkpoint_id=tmp_path)
+        with fp8_warnings() as warned:
+            dcp.load({"whole": (twin := experts(None)).state_dict()}, checkpoint_id=tmp_path)
+        assert_same(live_values(twin), live_values(whole))
+        assert warned == []
+
+    on_ranks(2, run)
+
+
+def test_buffers_that_no_layer_knows_get_their_shards(tmp_path):
+    def run(rank):
+        saved = state_of(*(_kept := trained(split_layers, dist.group.WORLD, rank)))
+        dcp.save(saved, checkpoint_id=tmp_path)
+        flat = stripped(flatten_state_dict(saved)[0])
+        expected = {key: value for key, value in flat.items() if torch.is_tensor(value)}
+        buffers = {key: torch.empty_like(value) for key, value in expected.items()}
+        dcp.load(buffers, checkpoint_id=tmp_path)
+        assert_same(buffers, expected)
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("way", SAVES)
+def test_two_optimizers_whose_shards_have_one_shape(way, tmp_path):
+    def states_for(seed):
+        torch.manual_seed(seed)
+        split = {"tp_group": dist.group.WORLD, "bias": False, "device": "cpu"}
+        layers = [te.Linear(16, 32, parallel_mode="column", **split)]
+        layers.append(te.Linear(32, 16, parallel_mode="row", **split))
+        optimizers = [torch.optim.Adam(layer.parameters()) for layer in layers]
+        for layer, optimizer in zip(layers, optimizers):
+            layer.weight.grad = torch.randn_like(layer.weight)
+            optimizer.step()
+        return (layers, optimizers), [optimizer.state_dict() for optimizer in optimizers]
+
+    def run(rank):
+        (_kept, saved), (_also_kept, loaded) = states_for(rank), states_for(9)
+        SAVES[way]({"column": saved[0], "row": saved[1]}, tmp_path)
+        stored = dcp.FileSystemReader(tmp_path).read_metadata().state_dict_metadata
+        assert stored["column.state.0.exp_avg"].size == ((32, 16) if way == "sync" else (16, 16))
+        for name, state, expected in zip(("column", "row"), loaded, saved):
+            dcp.load({name: state}, checkpoint_id=tmp_path)
+            assert_same(state["state"], expected["state"])
+
+    on_ranks(2, run)
+
+
+def test_an_embedding_that_is_tied_to_a_split_layer_is_joined_in_a_copy_too(tmp_path):
+    def run(_):
+        head = te.Linear(16, 64, parallel_mode="column", tp_group=dist.group.WORLD, device="cpu")
+        model = torch.nn.ModuleDict({"embedding": torch.nn.Embedding(32, 16), "head": head})
+        model["embedding"].weight = head.weight
+        stored = dcp.save(copy.deepcopy(model.state_dict()), checkpoint_id=tmp_path)
+        assert stored.state_dict_metadata["embedding.weight"].size == (64, 16)
 
     on_ranks(2, run)

@@ -62,6 +62,8 @@ class Report:
     weights: Checksums = dataclasses.field(default_factory=dict)
     # Of every other tensor, which may differ within the tensor-parallel group.
     others: Checksums = dataclasses.field(default_factory=dict)
+    # Those of them that are optimizer state, which may be for copies of our experts.
+    followers: set[str] = dataclasses.field(default_factory=set)
     splits: dict[str, Split] = dataclasses.field(default_factory=dict)
     # The shards that cannot be stored as chunks, as their tensors cannot be cut.
     uncut: set[str] = dataclasses.field(default_factory=set)
@@ -150,7 +152,10 @@ class Decision:
         if not reports:
             return
         first = next(iter(reports.values()))
-        for key, offers in _offers_to_decide(reports).items():
+        self._has_experts = False
+        # Our weights come first, as they show whether the job has experts.
+        undecided = sorted(_offers_to_decide(reports).items(), key=lambda item: not _is_ours(*item))
+        for key, offers in undecided:
             if all(key in offer.report.splits for offer in offers):
                 self._decide_shards(key, offers)
             else:
@@ -167,6 +172,7 @@ class Decision:
         groups = [offer.report.splits[key].group for offer in offers]
         if not _follows_the_group(offers, groups):
             # These are experts, each of which has a tensor-parallel group of its own.
+            self._has_experts = True
             self._give_ranks_keys(key, offers)
             return
         split = offers[0].report.splits[key]
@@ -178,6 +184,12 @@ class Decision:
             return
         can_join = len(present) == split.size and split.dim is not None
         can_join &= not any(key in offer.report.uncut for offer in offers)
+        if can_join:
+            self.notes.setdefault(layout.JOINED_KEY, {})[key] = (
+                split.dim,
+                split.sections,
+                split.size,
+            )
         suffix_for = layout.term_suffix if split.dim is None else layout.tensor_parallel_suffix
         for offer, group in zip(offers, filter(None, groups)):
             if can_join:
@@ -188,8 +200,10 @@ class Decision:
     def _decide_copies(self, key: str, offers: list[_Offer]) -> None:
         """Keep a tensor that differs between ranks, if it is ours or differs within a group."""
         groups = [offer.report.group for offer in offers]
-        may_be_expert = any(key in keys for keys in offers[0].report.weights.values())
-        if not may_be_expert and not _differs_within_a_group(offers):
+        is_ours = _is_ours(key, offers)
+        self._has_experts |= is_ours
+        follows_experts = self._has_experts and key in offers[0].report.followers
+        if not (is_ours or follows_experts or _differs_within_a_group(offers)):
             return
         places = {group.rank for group in groups if group}
         has_whole_group = groups[0] is not None and len(places) == groups[0].size
@@ -284,6 +298,10 @@ def _offers_to_decide(reports: dict[int, Report]) -> dict[str, list[_Offer]]:
             for key in sorted(undecided.intersection(checksums)):
                 offers[key].append(_Offer(position, report, wholes[key][holder]))
     return offers
+
+
+def _is_ours(key: str, offers: list[_Offer]) -> bool:
+    return any(key in keys for keys in offers[0].report.weights.values())
 
 
 def _follows_the_group(offers: list[_Offer], groups: list[Group | None]) -> bool:

@@ -136,7 +136,7 @@ class Load(Extension):
     def _views(self) -> dict[str, View]:
         planner = self.planner
         flat = self._states.users_values(planner.state_dict)
-        sources = self._sources = Sources(planner.metadata, Roles.of(flat), load=object())
+        sources = self._sources = Sources(planner.metadata, flat, Roles.of(flat), load=object())
         # That planner makes its metadata up from the sizes in the state dict.
         knows_sizes = not isinstance(planner, DynamicMetaLoadPlanner)
         buffers, views = self._states.plan(flat, sources, knows_sizes)

@@ -44,7 +44,6 @@ _optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.W
 
 def note_optimizer(optimizer: torch.optim.Optimizer) -> None:
     """Called when an optimizer gives a state dict, which names its parameters only by number."""
-    _optimizers.pop(id(optimizer), None)
     _optimizers[id(optimizer)] = optimizer
 
 
@@ -62,6 +61,8 @@ class Roles:
     # Those that hold a subclass's state, each with whether its layer is tensor-parallel.
     custom_states: dict[str, bool] = dataclasses.field(default_factory=dict)
     weights: Weights = dataclasses.field(default_factory=dict)
+    # The keys of any other optimizer state beside them, which may be for copies of those weights.
+    followers: set[str] = dataclasses.field(default_factory=set)
     # The tensor-parallel group of the model in the state dict, or else of any in this process.
     group: Group | None = None
     # The tensor-parallel size of the model in the state dict.
@@ -78,7 +79,10 @@ class Roles:
         for key, origin in origins.items():
             if not origin.is_only_fp8_state:
                 roles.custom_states[key] = bool(origin.splits)
-        weights = _Search(flat, origins).weights()
+        search = _Search(flat, origins)
+        weights = search.weights()
+        if weights:
+            roles.followers = search.optimizer_keys - weights.keys()
         roles.weights = {key: _if_shard(flat[key], split) for key, split in weights.items()}
         splits = [split for origin in origins.values() for split in origin.splits.values()]
         group = largest_group([*splits, *filter(None, weights.values())])
@@ -92,6 +96,7 @@ class Roles:
             self,
             states=[names[key] for key in self.states],
             custom_states={names[key]: is_split for key, is_split in self.custom_states.items()},
+            followers={names[key] for key in self.followers},
             weights={names[key]: split for key, split in self.weights.items()},
         )
 
@@ -170,6 +175,9 @@ class _Search:
         self._names: set[str] = set()
         for layer in living_layers():
             self._add_layer(layer)
+        self._add_optimizer_states()
+        self._by_address.pop(0, None)
+        self.optimizer_keys: set[str] = set()
 
     def _add_layer(self, layer: torch.nn.Module) -> None:
         splits = splits_of(layer)
@@ -181,7 +189,13 @@ class _Search:
             if appearance and name in appearance.parameters:
                 self._by_identity.setdefault(appearance.parameters[name], parameter)
                 self._names.add(_WRAPPERS.sub("", appearance.prefix + name))
-        self._by_address.pop(0, None)
+
+    def _add_optimizer_states(self) -> None:
+        for optimizer in _living_optimizers():
+            for weight, state in list(optimizer.state.items()):
+                if id(weight) in self._by_identity and isinstance(state, dict):
+                    addresses = map(address, list(state.values()))
+                    self._by_address.update(dict.fromkeys(addresses, self._by_identity[id(weight)]))
 
     def weights(self) -> Weights:
         """The keys that have been found, each with its layer's declaration."""
@@ -191,6 +205,7 @@ class _Search:
         optimizers = {match[1] for match in matches}
         state_prefixes = tuple(f"{prefix}state." for prefix in optimizers)
         model_keys = [key for key in self._tensors if not key.startswith(state_prefixes)]
+        self.optimizer_keys = self._tensors.keys() - model_keys
         weights = self._model_weights(model_keys)
         for prefix in optimizers:
             weights.update(self._optimizer_state(prefix, model_keys, weights))
@@ -207,10 +222,16 @@ class _Search:
                 weights[key] = parameter.split if is_same_shape else None
             elif prefix in origins:
                 weights[key] = origins[prefix].splits.get(key.removeprefix(prefix))
-            elif not origins and self._has_our_name(key):
-                # These are copies of the weights, from which the entries have been stripped.
+            elif self._has_our_name(key):
+                # This is a copy without an entry beside it, such as a moving average.
                 weights[key] = None
-        return weights
+        return weights | self._tied_weights(keys, weights)
+
+    def _tied_weights(self, keys: list[str], weights: Weights) -> Weights:
+        """An embedding may be tied to a split layer, and a copy of the state dict keeps that."""
+        places = {key: (address(self._tensors[key]), self._tensors[key].shape) for key in keys}
+        splits = {places[key]: split for key, split in weights.items() if split and places[key][0]}
+        return {key: splits[place] for key, place in places.items() if place in splits}
 
     def _has_our_name(self, key: str) -> bool:
         return not self._names.isdisjoint(_endings(_WRAPPERS.sub("", key)))
@@ -226,7 +247,9 @@ class _Search:
         for key in keys:
             labels = list(_beginnings(key.removeprefix(start)))
             label = next((label for label in labels if label in by_label), None)
-            if label is not None and by_label[label]:
+            if parameter := self._by_address.get(address(self._tensors[key])):
+                found[key] = self._split_of_state(key, [parameter])
+            elif label is not None and by_label[label]:
                 found[key] = self._split_of_state(key, by_label[label])
             elif label is None and labels and (labels[-1].isdecimal() or self._is_named(labels)):
                 # Its optimizer is unknown, so it can only be compared between the ranks.
@@ -239,7 +262,9 @@ class _Search:
     def _split_of_state(self, key: str, parameters: list[_Parameter]) -> Split | None:
         value = self._tensors[key]
         # State of another shape, such as a step count, is no part of a tensor of the whole shape.
-        split = next((each.split for each in parameters if each.shape == value.shape), None)
+        splits = {each.split for each in parameters if each.shape == value.shape}
+        # If it may be for parameters that are split in different ways, it is only compared.
+        split = splits.pop() if len(splits) == 1 else None
         if split is not None and split.dim is None:
             # The terms of a sum have the same gradient, so only their values are terms too.
             is_term = key.endswith(_MASTER_WEIGHT) and local(value).is_floating_point()
@@ -249,7 +274,7 @@ class _Search:
     def _parameters_by_position(self, prefix: str) -> dict[str, list[_Parameter]] | None:
         """Pair the labels in a state dict's parameter groups with an optimizer's parameters.
 
-        Several optimizers may have groups of those sizes. The latest to give a state dict is first.
+        Several optimizers may have groups of those sizes, so a label may have several parameters.
         """
         groups: list[list[str]] = []
         for number in itertools.count():
@@ -277,14 +302,18 @@ class _Search:
         return by_label
 
 
-def _parameters_of_optimizers(sizes: list[int]) -> Iterator[list[torch.Tensor]]:
-    """Those of each optimizer whose groups have these sizes, the latest optimizer first."""
+def _living_optimizers() -> list[torch.optim.Optimizer]:
     # This is a copy, as optimizers may be noted beside the thread of an `async_save`.
-    for reference in reversed(_optimizers.valuerefs()):
-        if (optimizer := reference()) is not None:
-            groups = [group["params"] for group in optimizer.param_groups]
-            if [len(group) for group in groups] == sizes:
-                yield list(itertools.chain.from_iterable(groups))
+    optimizers = (reference() for reference in _optimizers.valuerefs())
+    return [optimizer for optimizer in optimizers if optimizer is not None]
+
+
+def _parameters_of_optimizers(sizes: list[int]) -> Iterator[list[torch.Tensor]]:
+    """Those of each optimizer whose groups have these sizes."""
+    for optimizer in _living_optimizers():
+        groups = [group["params"] for group in optimizer.param_groups]
+        if [len(group) for group in groups] == sizes:
+            yield list(itertools.chain.from_iterable(groups))
 
 
 def _endings(key: str) -> Iterator[str]:

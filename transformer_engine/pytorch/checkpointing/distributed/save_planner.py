@@ -151,7 +151,7 @@ class Save(Extension):
     def _compare(self, key: str, value: object, report: Report) -> None:
         """Add a value's checksum to the report, if other ranks may have another under its key."""
         roles = self._roles
-        if key not in roles.weights and roles.group is None:
+        if key not in roles.weights and key not in roles.followers and roles.group is None:
             return
         if not isinstance(value, torch.Tensor):
             if roles.custom_states.get(key) and roles.group:
@@ -174,6 +174,8 @@ class Save(Extension):
                 report.uncut.add(key)
         elif total is None:
             return
+        if key in self._roles.followers:
+            report.followers.add(key)
         checksums = report.weights if key in self._roles.weights else report.others
         checksums.setdefault(holder, {})[key] = total or 0
 

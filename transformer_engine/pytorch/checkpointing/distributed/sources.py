@@ -24,8 +24,8 @@ from ..format.state import ExtraStateError
 from ..layers.fp8_weights import local
 from ..layers.tensor_parallel import Split
 from ..state_dict.joined_files import shard_for
-from ..warnings import OTHER_RANKS, warn_once
-from .roles import Roles
+from ..warnings import OTHER_RANKS, OTHER_SPLIT, warn_once
+from .roles import FlatStateDict, Roles, declares_its_shards
 
 # The stored tensors that a rank reads as its whole shard, with its place in its group. They go by
 # their checkpoint and their key, as each rank of a group may load from a folder of its own.
@@ -65,11 +65,14 @@ class Sources:
 
     Args:
         metadata: That of the checkpoint.
-        roles: Those of the state dict that is being loaded.
+        flat: The flat state dict that is being loaded.
+        roles: Those of that state dict.
         load: Stands for the load, which gives each warning once.
     """
 
-    def __init__(self, metadata: Metadata, roles: Roles, load: Hashable) -> None:
+    def __init__(
+        self, metadata: Metadata, flat: FlatStateDict, roles: Roles, load: Hashable
+    ) -> None:
         self.stored = metadata.state_dict_metadata
         self.layout = Layout.read(self.stored, metadata.planner_data)
         self.roles = roles
@@ -80,6 +83,37 @@ class Sources:
         self.terms: dict[str, list[str]] = {}
         self._whole_sums: list[str] = []
         self._has_whole_weights = False
+        # The tensor-parallel size that saved, if this job loads a weight at another one.
+        sizes = (self._other_saved_size(key, value) for key, value in flat.items())
+        self.other_saved_size = next(filter(None, sizes), None)
+
+    def _other_saved_size(self, key: str, value: object) -> int | None:
+        stored = self.stored.get(key)
+        split = self.roles.weights.get(key)
+        if not isinstance(stored, TensorStorageMetadata) or not isinstance(value, torch.Tensor):
+            return None
+        if key not in self.layout.joined:
+            return (
+                1
+                if split and stored.size == split.whole_shape(value.shape) != value.shape
+                else None
+            )
+        dim, sections, size = self.layout.joined[key]
+        if declares_its_shards(value) or value.dim() <= dim:
+            return None
+        return None if value.shape[dim] == sum(sections) else size
+
+    def _split_for(self, key: str, value: object) -> Split | None:
+        """How a value is split, as its layer says, or else as the layer that saved it said."""
+        split = self.roles.weights.get(key)
+        group = self.roles.group
+        if split or group is None or key not in self.layout.joined:
+            return split
+        dim, sections, size = self.layout.joined[key]
+        lengths = tuple(length * size // group.size for length in sections)
+        saved = Split(dim, lengths, group.size, group)
+        is_plain = isinstance(value, torch.Tensor) and not declares_its_shards(value, group)
+        return saved if is_plain and saved.fits(value.shape) else None  # type: ignore[attr-defined]
 
     def keys_for(self, key: str, split: Split | None = None) -> list[str]:
         """The stored key of this rank's value, or of every rank's if this job has other ranks."""
@@ -111,15 +145,13 @@ class Sources:
 
     def view_for(self, key: str, value: object) -> View | None:
         """What to show the planner for a value that is no FP8 state, unless its key will do."""
-        split = self.roles.weights.get(key)
+        split = self._split_for(key, value)
         if key in self.layout.terms:
             return self._view_of_terms(key, split)
         sources = self.keys_for(key, split)
         if not sources:
             return None
-        if len(sources) > 1:
-            sizes = self.layout.ranks_that_saved(), self.roles.world_size
-            warn_once(OTHER_RANKS, key, *sizes, at=self.load)
+        self._warn_if_ranks_have_changed(key, sources)
         source = sources[-1]
         stored = self.stored[source]
         if split and isinstance(value, torch.Tensor) and isinstance(stored, TensorStorageMetadata):
@@ -131,6 +163,19 @@ class Sources:
             elif stored.size == value.shape and source == key:
                 self._check_shard(key, value, split, is_for_this_job=len(sources) == 1)
         return None if source == key else View(stored, source)
+
+    def _warn_if_ranks_have_changed(self, key: str, sources: list[str]) -> None:
+        if len(sources) > 1:
+            sizes = self.layout.ranks_that_saved(), self.roles.world_size
+            warn_once(OTHER_RANKS, key, *sizes, at=self.load)
+        elif self.other_saved_size and (key in self.layout.copies or self._is_expert(key)):
+            # A rank with the same number may hold other experts now.
+            warn_once(OTHER_SPLIT, key, self.other_saved_size, at=self.load)
+
+    def _is_expert(self, key: str) -> bool:
+        """Whether a weight that is not split differed within its tensor-parallel group."""
+        weights = self.roles.weights
+        return key in self.layout.shards and key in weights and weights[key] is None
 
     def _check_shard(
         self, key: str, value: torch.Tensor, split: Split, is_for_this_job: bool

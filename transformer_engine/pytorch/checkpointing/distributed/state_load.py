@@ -129,11 +129,8 @@ class StateLoad:
     def _plan_rank_states(self) -> None:
         layout = self._sources.layout
         roles = self._sources.roles
-        is_same_split = layout.tensor_parallel_size == roles.tensor_parallel_size
-        # Entries that a user has replaced do not say how their model is split.
-        self._is_same_job = layout.world_size == roles.world_size and (
-            is_same_split or not self._targets
-        )
+        is_same_split = self._sources.other_saved_size is None
+        self._is_same_job = layout.world_size == roles.world_size and is_same_split
         if self._is_same_job and (self._targets or self._unknown):
             self._copies.update(dict.fromkeys(layout.rank_states.get(roles.rank, [])))
         elif self._targets:

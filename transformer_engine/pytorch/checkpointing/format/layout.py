@@ -34,6 +34,9 @@ GROUPS_KEY = "te_rank_state"
 SAVERS_KEY = "te_saving_ranks"
 # In `Metadata.planner_data`: for each key that holds one tensor-parallel shard, its suffix.
 LONE_SHARDS_KEY = "te_lone_shards"
+# In `Metadata.planner_data`: for each key that was joined from tensor-parallel shards, the
+# dimension that was split, the length of each section in a shard, and the number of shards.
+JOINED_KEY = "te_joined_shards"
 
 _RANKS = re.compile(r"@rank(\d+(?:\+\d+)*)of(\d+)")
 _SHARD = re.compile(r"@(tp|term)(\d+)of(\d+)")
@@ -100,6 +103,7 @@ class Layout:
     # That of the model which those states are from.
     tensor_parallel_size: int = 1
     lone_shards: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    joined: Mapping[str, tuple[int, tuple[int, ...], int]] = dataclasses.field(default_factory=dict)
     savers: Collection[int] | None = None
     is_version_1: bool = False
 
@@ -110,6 +114,7 @@ class Layout:
         if notes.get(GROUPS_KEY):
             return cls._read_version_1(notes[GROUPS_KEY])
         layout = cls(lone_shards=notes.get(LONE_SHARDS_KEY, {}), savers=notes.get(SAVERS_KEY))
+        layout.joined = notes.get(JOINED_KEY, {})
         for stored in keys:
             if "@" in stored:
                 layout._add(stored)

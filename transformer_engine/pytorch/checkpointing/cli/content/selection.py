@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TypeVar
 
-from ...format.layout import LONE_SHARDS_KEY
+from ...format.layout import JOINED_KEY, LONE_SHARDS_KEY
 from ...format.unpickling import Record
 from ..errors import CommandError
 from .checkpoint import Checkpoint
@@ -41,6 +41,8 @@ def keep_only(checkpoint: Checkpoint, prefix: str) -> list[str]:
     checkpoint.rank_items = [item for item in checkpoint.rank_items if item.states or item.error]
     if lone_shards := checkpoint.layout().lone_shards:
         checkpoint.layout_notes[LONE_SHARDS_KEY] = _under(prefix, lone_shards)
+    if joined := checkpoint.layout().joined:
+        checkpoint.layout_notes[JOINED_KEY] = _under(prefix, joined)
     return rest
 
 

@@ -12,7 +12,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from ...format.layout import GROUPS_KEY, LONE_SHARDS_KEY, SAVERS_KEY, Layout, rank_suffix
+from ...format.layout import (
+    GROUPS_KEY,
+    JOINED_KEY,
+    LONE_SHARDS_KEY,
+    SAVERS_KEY,
+    Layout,
+    rank_suffix,
+)
 from ...format.state import ExtraStateError
 from ...format.unpickling import Record
 from ..content.checkpoint import Checkpoint
@@ -98,7 +105,7 @@ def _open(folder: Location, metadata: Record) -> Checkpoint:
     paths = planner_data if isinstance(planner_data, Mapping) else {}
     checkpoint.content = nested(_with_keys(values, paths))
     checkpoint.layout_notes = {
-        key: paths[key] for key in (SAVERS_KEY, LONE_SHARDS_KEY) if key in paths
+        key: paths[key] for key in (SAVERS_KEY, LONE_SHARDS_KEY, JOINED_KEY) if key in paths
     }
     return checkpoint
 
