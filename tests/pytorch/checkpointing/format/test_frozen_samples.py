@@ -39,6 +39,8 @@ def test_format_version_1_still_loads(sample):
 
 @pytest.mark.parametrize("sample", ["dcp", "tensor.pt", "pickle.pt", "dict.pt"])
 def test_format_version_2_still_loads(sample):
+    if sample == "dcp" and torch.__version__ < "2.15":
+        pytest.skip("PyTorch 2.15 wrote this sample, and an older one cannot read its metadata")
     folder = DATA / "format-2"
     model = recorded_model()
     if sample == "dcp":
