@@ -3,6 +3,7 @@
 import copy
 import gc
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformer_engine.pytorch as te
 from transformer_engine.common.recipe import DelayedScaling
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
+from support import small_runs
 from support.cpu_training import (
     CUSTOM_RECIPE,
     RECIPE,
@@ -189,3 +191,41 @@ def test_one_rank_may_load_a_copy_for_itself():
         return live_values(train(model, seeds=[rank]))
 
     assert_same(*on_ranks(2, run))
+
+
+@pytest.mark.parametrize("way", ["reentrant", "not reentrant", "an outer autocast"])
+def test_an_autocast_without_the_amax_group_is_no_meeting(way):
+    """The stages of a pipeline have a group each, and do not run at the same time."""
+
+    def go_on(model, group):
+        def in_fp8(function, x):
+            with te.autocast(recipe=RECIPE, amax_reduction_group=group):
+                return function(x)
+
+        for inputs in map(small_runs.batch, small_runs.AFTER):
+            if way == "an outer autocast":
+                with te.autocast(recipe=RECIPE):
+                    outputs = in_fp8(model[0], inputs)
+            else:
+                recomputed = partial(te.checkpoint, model[0], use_reentrant=way == "reentrant")
+                outputs = in_fp8(recomputed, inputs)
+            outputs.float().sum().backward()
+        return live_values(model)
+
+    def run(rank):
+        stage = dist.new_subgroups(2)[0]
+        model = small_runs.new_job("Linear", "Linear")
+        with te.autocast(recipe=RECIPE, amax_reduction_group=stage):
+            outputs = model(small_runs.batch(0))
+        outputs.float().sum().backward()
+        state = small_runs.saved(model)
+        expected = go_on(model, stage)
+        model = small_runs.loaded(small_runs.new_job("Linear", "Linear"), state)
+        if rank >= 2:
+            dist.barrier()
+        actual = go_on(model, stage)
+        if rank < 2:
+            dist.barrier()
+        assert_same(actual["0.scale_fwd"], expected["0.scale_fwd"])
+
+    on_ranks(4, run)

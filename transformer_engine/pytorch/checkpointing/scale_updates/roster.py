@@ -24,6 +24,7 @@ import torch
 import torch.distributed as dist
 
 from ....common.recipe import Recipe
+from ...distributed import in_fp8_activation_recompute_phase
 from ...quantization import FP8GlobalStateManager as manager
 from ..format.state import (
     TENSOR_KEYS,
@@ -55,6 +56,10 @@ class Meeting:
     new_places: list[Place] = dataclasses.field(default_factory=list)
     arrivals: dict[Backlog, list[Place]] = dataclasses.field(default_factory=dict)
 
+    def is_empty(self) -> bool:
+        """Whether an autocast has been entered, and nothing else has happened."""
+        return not self.new_places and not self.is_over
+
 
 @dataclasses.dataclass
 class _Seat:
@@ -77,9 +82,21 @@ def withdraw(backlog: Backlog) -> None:
 
 
 def note_training_autocast(recipe: Recipe, group: Group) -> None:
-    """Called when an FP8 autocast is entered with gradients. No layer may run in it."""
+    """Called before an FP8 autocast is entered with gradients. It may be that no layer runs in it.
+
+    Two kinds of autocast register no layer on any rank, and often name no amax group, so the ranks
+    of that group need not be in them together: that of a recompute, and one around another.
+    """
     job = current_job()
-    if job.backlogs and recipe.delayed():
+    if not job.backlogs or in_fp8_activation_recompute_phase():
+        return
+    if manager.is_fp8_enabled():
+        outer_key = manager.get_unique_autocast_key(
+            manager.get_fp8_recipe(), manager.get_fp8_group()
+        )
+        if outer_key in job.meetings and job.meetings[outer_key].is_empty():
+            del job.meetings[outer_key]
+    if recipe.delayed():
         key = manager.get_unique_autocast_key(recipe, group)
         if key not in job.known_keys:
             _meeting_for(key)
@@ -123,8 +140,7 @@ def before_update(forward: bool, trains_only_loaded_layers: Callable[[], bool]) 
     direction = "fwd" if forward else "bwd"
     for key, meeting in list(job.meetings.items()):
         has_grown = any(place.direction == direction for place in meeting.new_places)
-        is_empty = not meeting.new_places and not meeting.is_over
-        if is_empty and forward:
+        if meeting.is_empty() and forward:
             del job.meetings[key]
             if _is_expected(key) and trains_only_loaded_layers():
                 job.known_keys.add(key)
