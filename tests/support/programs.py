@@ -113,6 +113,14 @@ def a_weight_changes_before_backward(run):
 
 
 @program()
+def a_rollback_from_a_file(run):
+    state = through_a_file((model := run.trained()).state_dict())
+    return run.resumes(state, run.train(model), model)
+
+
+# Under delayed scaling, stock passes or fails by chance. Its pickles hold memory addresses as text,
+# and DCP refuses one that has another length than the saved one.
+@program(recipes=["current", "bf16"])
 def a_rollback(run):
     dcp.save((model := run.trained()).state_dict(), checkpoint_id=run.folder)
     expected = run.train(model)

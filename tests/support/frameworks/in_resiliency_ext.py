@@ -1,5 +1,7 @@
 """The asynchronous saver of nvidia-resiliency-ext, which drives DCP's planner itself."""
 
+import functools
+
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from nvidia_resiliency_ext.checkpointing.async_ckpt import state_dict_saver
@@ -25,6 +27,9 @@ def start_save(state, checkpoint, queue, cache):
     def finalize():
         state_dict_saver.save_state_dict_async_finalize(*planned)
 
+    # The saver frees its pinned copies while its forked writer still reads them, and the next step
+    # then overwrites them (Megatron-LM#2288). With this, they live as long as the request.
+    preload = functools.cache(preload)
     queue.schedule_async_request(AsyncRequest(write, arguments, [finalize], preload_fn=preload))
 
 
