@@ -37,6 +37,12 @@ def edits_for(file: str, cls: str, view: str, hashes: dict[str, tuple[str, ...]]
                 """Check and apply a state that this release or an earlier one has saved."""
                 hooks.set_extra_state(self._fp8_state(), state)
 
+            def train(self, mode: bool = True):
+                """Set the training mode, as `torch.nn.Module.train` does."""
+                if mode:
+                    hooks.note_train_mode(self)
+                return super().train(mode)
+
             def __getstate__(self) -> dict:
                 return hooks.attributes_for_copy(self, super().__getstate__())
 

@@ -45,8 +45,10 @@ class Verdict:
     def fault(self):
         """What is wrong with the run, if anything."""
         ranks = len(self.warnings)
-        # Only a file that one rank has written can lack what the others held.
-        may_lose_state = ranks > 1 and draw(self.seed, ranks).save == "whole"
+        plan = draw(self.seed, ranks)
+        # A file that one rank has written lacks what the others held, and an empty state does not
+        # say whether every rank evaluates the copy that it is loaded into.
+        may_lose_state = ranks > 1 and (plan.save == "whole" or plan.rolls_a_copy_back_to_new())
         if self.error:
             return None if self.fails_unsaved else "it fails"
         if any(self.differing) and not self.warnings[0]:

@@ -11,7 +11,7 @@ At construction:
 
 At a save, `settle_shards`, `get_extra_state` and `add_entry`. At a load, `state_first`, inside
 which `set_extra_state` is called. At a copy or a pickle, `attributes_for_copy`, and then
-`restore_copy` on the new layer.
+`restore_copy` on the new layer. In `train()`, `note_train_mode`.
 
 In a step:
 
@@ -84,6 +84,7 @@ __all__ = [
     "get_extra_state",
     "load_moment",
     "note_fp8_pass",
+    "note_train_mode",
     "offer_packed_buffers",
     "records_on_first_use",
     "renew_transpose",
@@ -116,6 +117,11 @@ def restore_copy(layer: Layer) -> Records:
 def records_on_first_use() -> functools.cached_property[Records]:
     """Stands in for `restore_copy` in a subclass whose own `__setstate__` does not call ours."""
     return functools.cached_property(restore_copy)
+
+
+def note_train_mode(layer: Layer) -> None:
+    """Called by a layer's `train()`, which says that an evaluation is over."""
+    layer._fp8_records.training.note_train_mode()
 
 
 def before_autocast(enabled: bool, calibrating: bool, recipe: Recipe, group: Group) -> None:

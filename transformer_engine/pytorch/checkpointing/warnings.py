@@ -86,6 +86,11 @@ EVALUATED = (
     "The resumed {} was evaluated in FP8 and stayed in eval() mode, so that evaluation went into"
     " its scales, and now it trains. The resume is not exact. Call train() after an evaluation."
 )
+COPY_ROLLED_BACK = (
+    "{} is a copy of another model, and was rolled back to a checkpoint from before its first FP8"
+    " pass. On several ranks, the scales of a copy stand still until it trains, so the resume is"
+    " not exact. Build that model anew before the load."
+)
 EARLY_STEP = (
     "The optimizer has updated the FP8 weights of {}, which has not run in FP8 since the resume and"
     " has missed scale updates, so the resume is not exact. Run every module in FP8 in the first"

@@ -90,6 +90,36 @@ def test_one_rank_may_evaluate_a_copy_alone(kind, given):
     on_ranks(2, run)
 
 
+def roll_back_to_before_the_copy(kind):
+    """Return what the teacher gave from step 0 on, and what it gives after the rollback."""
+
+    def teach():
+        return [(train(student, [step]), validate(teacher)) for step in BEFORE]
+
+    student = new_job(kind)
+    teacher = stack(kind).eval()
+    states = [saved(student), saved(teacher)]
+    expected = teach()
+    teacher = copy.deepcopy(student).eval()
+    loaded(student, states[0])
+    loaded(teacher, states[1])
+    return teach(), expected
+
+
+@every_kind
+def test_a_rollback_makes_a_copy_the_new_teacher_that_was_saved(kind):
+    assert_same(*roll_back_to_before_the_copy(kind))
+
+
+@every_kind
+def test_on_several_ranks_it_warns_as_one_of_them_may_evaluate_the_copy_alone(kind):
+    def run(rank):
+        with pytest.warns(te.InexactResumeWarning, match="is a copy of another model"):
+            roll_back_to_before_the_copy(kind)
+
+    on_ranks(2, run)
+
+
 def test_a_copy_registers_with_the_amax_group_that_it_trains_under():
     def run(rank):
         alone = dist.new_subgroups(1)[0]

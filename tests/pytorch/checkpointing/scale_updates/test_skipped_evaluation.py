@@ -79,3 +79,21 @@ def test_a_pass_in_train_mode_after_the_first_evaluation_keeps_its_amaxes(kind):
     state = saved(model)
     expected = go_on(model)
     assert_same(go_on(loaded(new_job(kind), state)), expected)
+
+
+@every_kind
+def test_a_model_that_went_back_to_train_mode_is_not_taken_for_a_teacher(kind):
+    """Its next update comes in eval() mode again, before its second layer has run."""
+
+    def go_on(model):
+        validate(model)
+        outputs = batch(8)
+        for layer in model.eval():
+            with precision(RECIPE):
+                outputs = layer(outputs)
+        return train(model.train(), AFTER)
+
+    model = trained(kind, kind)
+    state = saved(model)
+    expected = go_on(model)
+    assert_same(go_on(loaded(new_job(kind, kind), state)), expected)

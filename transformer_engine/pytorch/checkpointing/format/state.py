@@ -140,6 +140,10 @@ class FP8State:
         """Return the dict that `get_extra_state` gives. It shares this state's tensors."""
         return self.plain_values() | self.tensors
 
+    def is_of_a_new_layer(self) -> bool:
+        """Whether the layer that saved it was no copy, and had neither trained nor registered."""
+        return self.trains is False and self.missed_updates is None and not self.is_copy
+
     def has_waiting_amaxes(self, ignored_slots: Container[int] = ()) -> bool:
         """Whether row 0 of a history holds amaxes that have not been reduced across ranks yet.
 

@@ -57,7 +57,7 @@ def note_weights_alone(layer: LayerView, weights_load: Load) -> None:
     records = layer.records
     records.last_load.note_weights_alone(weights_load)
     if records.registration.clock is None:
-        records.registration.note_checkpoint(layer.has_run())
+        records.registration.note_checkpoint(layer.metas(), layer.has_run())
     if records.last_load.given is Given.WEIGHTS_ALONE:
         records.lifecycle.expect_pass()
         if layer.is_running():
@@ -90,7 +90,7 @@ def _apply(
     records.registration.note_lost_places(metas)
     records.training.note_new_values()
     if not is_sync:
-        _note_checkpoint(layer, state)
+        _note_checkpoint(layer, metas, state)
     if state is None and not metas and not layer.is_waiting():
         # Most loads of a model that runs in BF16 end here.
         records.lifecycle.expect_pass()
@@ -108,16 +108,18 @@ def _apply(
     synchronize(buffers)
 
 
-def _note_checkpoint(layer: LayerView, state: FP8State | None) -> None:
+def _note_checkpoint(layer: LayerView, metas: list[Meta], state: FP8State | None) -> None:
     """A checkpoint also says whether its layer trained, and whether that was a copy."""
     records = layer.records
     has_run = layer.has_run()
     # Stock and releases up to dcp.3 did not say, and most layers train.
     had_trained = state is not None and state.trains is not False
     records.training.note_checkpoint(had_trained, has_run and not layer.module.training)
-    records.registration.note_checkpoint(has_run)
+    records.registration.note_checkpoint(metas, has_run)
     if state is not None:
         records.registration.note_whose_state(state, records.training.is_graphed())
+    if state is None or state.is_of_a_new_layer():
+        records.registration.note_new_layers_state(metas)
     if had_trained and records.registration.is_copy:
         # A copy of a layer that trains is known to be no teacher, whatever mode it is left in.
         records.training.note_copied(trains=True, may_train=False)

@@ -8,7 +8,7 @@ from ..format.state import ExtraStateError, slot_counts
 from ..job import current_job
 from ..scale_updates.buffers import copy_into
 from ..scale_updates.evaluation import Role
-from ..warnings import EVALUATED, NO_STATE, InexactResumeWarning, warn_once
+from ..warnings import COPY_ROLLED_BACK, EVALUATED, NO_STATE, InexactResumeWarning, warn_once
 from . import checks, fp8_weights, tied_weights
 from .lifecycle import Phase
 from .view import ATTENTION, LayerView, living_layers
@@ -93,6 +93,8 @@ def begin_delayed_pass(layer: LayerView, with_gradients: bool) -> None:
         records.registration.release_copy(layer.metas())
         records.lifecycle.expect_pass()
     if records.lifecycle.awaits_pass:
+        if records.registration.departs_from_its_checkpoint():
+            warn_once(COPY_ROLLED_BACK, layer.title(), at=records.last_load.at)
         tied_weights.restore(layer, in_pass=True)
         records.lifecycle.note_fp8_pass()
         records.registration.register(layer.metas())

@@ -37,6 +37,8 @@ class Clock:
     def __init__(self) -> None:
         self.made_at = list(counts.updates)
         self.started_at: list[int] | None = None
+        # Whether these loads have put a registered layer back to a checkpoint.
+        self.is_rollback = False
 
     @classmethod
     def of_present_load(cls, layer_has_run: bool) -> Clock:

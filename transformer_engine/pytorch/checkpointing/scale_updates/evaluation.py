@@ -115,7 +115,7 @@ class Training:
             self._undo()
 
     def note_train_mode(self) -> None:
-        """Called before a pass in train() mode, whose amaxes stay. Earlier evaluations' go now."""
+        """Called by `train()`, and before a pass in that mode. An evaluation's trace goes now."""
         self._undo()
 
     def note_graph(self) -> None:

@@ -27,6 +27,8 @@ class Registration:
     # A copy of a registered layer registers at its first pass with gradients, and not before. One
     # rank may evaluate a copy alone, which must not change what that rank reduces.
     is_copy: bool = False
+    # Whether it stays a copy, though its checkpoint is of a layer that was about to register.
+    is_held_back: bool = False
     # Whether it was registered without a pass, under a recipe and group that a pass has to confirm.
     is_early: bool = False
     # The clock of the latest load, which any pass of the layer starts, even if it has no state.
@@ -41,9 +43,12 @@ class Registration:
 
     # Loads
 
-    def note_checkpoint(self, layer_has_run: bool) -> None:
+    def note_checkpoint(self, metas: list[Meta], layer_has_run: bool) -> None:
         """Called when the layer is loaded from a checkpoint, whatever that holds for it."""
         self.clock = Clock.of_present_load(layer_has_run)
+        self.is_held_back = False
+        if any(map(places.places_of, metas)):
+            self.clock.is_rollback = True
 
     def note_empty_state(self, metas: list[Meta]) -> None:
         """Called when the layer has been reset. No update reaches it until its next pass."""
@@ -58,6 +63,21 @@ class Registration:
         stays_a_copy = self.is_copy and not was_a_teacher
         # The replay of a CUDA graph does not report that it has gradients.
         self.is_copy = (stays_a_copy or bool(state.is_copy)) and not is_graphed
+
+    def note_new_layers_state(self, metas: list[Meta]) -> None:
+        """Called for a checkpoint of a layer that was no copy, and had not run in FP8.
+
+        That layer would register at its first pass. On several ranks a copy cannot, because one
+        rank may evaluate it alone.
+        """
+        if ranks_in_job() == 1:
+            self.release_copy(metas)
+        self.is_held_back = self.is_copy
+
+    def departs_from_its_checkpoint(self) -> bool:
+        """Whether the run was rolled back to where this copy was a layer whose scales updated."""
+        is_rollback = self.clock is not None and self.clock.is_rollback
+        return self.is_copy and self.is_held_back and is_rollback
 
     def keeps_its_places(self, metas: list[Meta], state: FP8State, is_sync: bool) -> bool:
         """Whether a running layer stays registered when its buffers take a state."""
