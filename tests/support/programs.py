@@ -569,5 +569,7 @@ def run_case(name, folder):
             # The other ranks may be waiting for this one, so the job has to end.
             raise
         result = {"error": traceback.format_exc()}
+    # A backward pass that raises returns while autograd's thread still holds its tensors.
+    torch.ones(1, device="cuda", requires_grad=True).sum().backward()
     gc.collect()
     return result | {"left": torch.cuda.memory_allocated() - before}
