@@ -19,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 from transformer_engine.common.recipe import DelayedScaling
 
+from support.commands import convert
 from support.cpu_training import (
     RECIPE,
     assert_same,
@@ -239,6 +240,25 @@ def test_a_whole_file_loads_into_split_layers(tmp_path):
         assert_same(stripped(loaded.state_dict()), stripped(saved.state_dict()))
 
     on_ranks(2, run)
+
+
+@pytest.mark.parametrize("options", [(), ("--only", "model")], ids=["all", "only the model"])
+def test_a_converted_checkpoint_still_says_how_its_shards_were_joined(options, tmp_path):
+    def save(_):
+        model = stepped(gated_mlp, dist.group.WORLD, seed=0)[0]
+        dcp.save({"model": model.state_dict()}, checkpoint_id=tmp_path / "old")
+        return model.fc1_weight.data
+
+    def load(_):
+        _living_layer = gated_mlp(dist.group.WORLD)
+        # Only the checkpoint can say that this buffer is for both halves of a gated weight.
+        state = {"fc1_weight": torch.empty(40, 16)}
+        dcp.load(state if options else {"model": state}, checkpoint_id=tmp_path / "new")
+        return state["fc1_weight"]
+
+    shards = on_ranks(2, save)
+    convert(tmp_path / "old", tmp_path / "new", *options)
+    assert_same(on_ranks(2, load), shards)
 
 
 def test_fp8_state_that_differed_is_merged_at_another_size(tmp_path):

@@ -82,7 +82,7 @@ class Roles:
         search = _Search(flat, origins)
         weights = search.weights()
         if weights:
-            roles.followers = search.optimizer_keys - weights.keys()
+            roles.followers = search.optimizer_keys() - weights.keys()
         roles.weights = {key: _if_shard(flat[key], split) for key, split in weights.items()}
         splits = [split for origin in origins.values() for split in origin.splits.values()]
         group = largest_group([*splits, *filter(None, weights.values())])
@@ -177,7 +177,8 @@ class _Search:
             self._add_layer(layer)
         self._add_optimizer_states()
         self._by_address.pop(0, None)
-        self.optimizer_keys: set[str] = set()
+        # The prefix of each optimizer's keys.
+        self._optimizers = {match[1] for match in map(_PARAM_GROUPS.match, flat) if match}
 
     def _add_layer(self, layer: torch.nn.Module) -> None:
         splits = splits_of(layer)
@@ -197,17 +198,19 @@ class _Search:
                     addresses = map(address, list(state.values()))
                     self._by_address.update(dict.fromkeys(addresses, self._by_identity[id(weight)]))
 
+    def optimizer_keys(self) -> set[str]:
+        """The keys of the tensors that are an optimizer's state, for any parameter."""
+        prefixes = tuple(f"{prefix}state." for prefix in self._optimizers)
+        return {key for key in self._tensors if key.startswith(prefixes)}
+
     def weights(self) -> Weights:
         """The keys that have been found, each with its layer's declaration."""
         if not self._states and not self._by_identity:
             return {}
-        matches = filter(None, map(_PARAM_GROUPS.match, self._flat))
-        optimizers = {match[1] for match in matches}
-        state_prefixes = tuple(f"{prefix}state." for prefix in optimizers)
-        model_keys = [key for key in self._tensors if not key.startswith(state_prefixes)]
-        self.optimizer_keys = self._tensors.keys() - model_keys
+        optimizer_keys = self.optimizer_keys()
+        model_keys = [key for key in self._tensors if key not in optimizer_keys]
         weights = self._model_weights(model_keys)
-        for prefix in optimizers:
+        for prefix in self._optimizers:
             weights.update(self._optimizer_state(prefix, model_keys, weights))
         return weights
 

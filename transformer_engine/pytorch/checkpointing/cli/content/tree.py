@@ -1,4 +1,8 @@
-"""Walk and edit the content of a checkpoint, which is a tree of containers and records."""
+"""Walk and edit the content of a file, which is a tree of containers and records.
+
+A command must name every value, also inside the objects of a pickle. `state_dict/walker.py` is for
+a live state dict, in which it may read no object and has to pass over everything but tensors.
+"""
 
 from __future__ import annotations
 
