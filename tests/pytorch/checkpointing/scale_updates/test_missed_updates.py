@@ -122,6 +122,25 @@ def test_a_frozen_teacher_beside_a_student(teacher_first, before, student_recipe
     assert_same(distil(*models, [3, 4]), expected)
 
 
+def test_updates_count_from_the_pass_of_a_copy_of_the_loaded_student():
+    def distil(student, teacher):
+        step(student, seed=3)
+        with torch.no_grad():
+            step(teacher, seed=4)
+        return live_values(teacher)
+
+    models = [build(), build()]
+    distil(*models)
+    states = copy.deepcopy([model.state_dict() for model in models])
+    expected = distil(copy.deepcopy(models[0]), models[1])
+    new_process()
+    train(build("Linear"))
+    models = [build(), build()]
+    for model, state in zip(models, states):
+        model.load_state_dict(state)
+    assert_same(distil(copy.deepcopy(models[0]), models[1]), expected)
+
+
 @pytest.mark.parametrize("in_fp8", [False, True])
 @pytest.mark.parametrize("has_run_in_bf16", [False, True])
 def test_updates_count_from_the_pass_of_an_operation_without_state(has_run_in_bf16, in_fp8):

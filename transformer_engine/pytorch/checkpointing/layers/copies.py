@@ -84,3 +84,5 @@ def restore(layer: LayerView, plain: Values) -> None:
     if behind is not None:
         behind.missed_updates = plain["missed"]
     records.registration.note_copied(layer.metas(), bool(plain.get("is_copy")), behind)
+    if plain.get("was_loaded"):
+        records.registration.note_loaded_original()

@@ -10,7 +10,7 @@ import dataclasses
 
 from ...quantization import FP8GlobalStateManager as manager
 from ..format.state import MODES, FP8State, ranks_in_job, slot_counts
-from ..job import is_in_training_autocast
+from ..job import current_job, is_in_training_autocast
 from . import places, roster
 from .backlog import Backlog, Clock, fingerprint
 from .buffers import Meta, copy_into
@@ -176,6 +176,10 @@ class Registration:
         if behind is not None:
             self.backlog = Backlog(behind, None, self.reserved)
         self.attach(metas)
+
+    def note_loaded_original(self) -> None:
+        """The run may go on with a copy of a loaded layer, so the copy's pass starts the clock."""
+        self.clock = current_job().clock
 
     def note_lost_places(self, metas: list[Meta]) -> None:
         """A layer that was registered before a reset of the global state is treated as a copy."""
