@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 from torch.utils import _pytree
+from transformer_engine.pytorch.checkpointing.format.forms import TENSOR_MAGIC
 
 from support.cpu_training import (
     MODULES,
@@ -162,6 +163,16 @@ class ResizingFlatCopy(dcp.DefaultLoadPlanner):
                 self.state_dict[key] = torch.empty(size, dtype=torch.uint8)
 
 
+class ResizingIntoUsedMemory(ResizingFlatCopy):
+    """`torch.empty` may return the memory of an earlier state, which then looks like one."""
+
+    def set_up_planner(self, state_dict, metadata=None, is_coordinator=False):
+        super().set_up_planner(state_dict, metadata, is_coordinator)
+        for key, buffer in self.state_dict.items():
+            if key.endswith("_extra_state") and len(buffer):
+                buffer[: len(TENSOR_MAGIC)] = torch.tensor(list(TENSOR_MAGIC))
+
+
 class ResizingUsersDict(dcp.DefaultLoadPlanner):
     def set_up_planner(self, state_dict, metadata=None, is_coordinator=False):
         for key in state_dict["model"]:
@@ -176,6 +187,7 @@ PLANNERS = {
     "transforming": (Scrambling, Unscrambling),
     "renaming": (RenamingSave, RenamingLoad),
     "resizing the flat copy": (dcp.DefaultSavePlanner, ResizingFlatCopy),
+    "resizing into used memory": (dcp.DefaultSavePlanner, ResizingIntoUsedMemory),
     "resizing the user's dict": (dcp.DefaultSavePlanner, ResizingUsersDict),
 }
 
@@ -201,6 +213,19 @@ def test_a_frameworks_planners(saving, loading, tmp_path):
             assert warned == []
             for planner in planners:
                 assert not any(map(callable, vars(planner).values()))
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("held", ["zeros", "an earlier state"])
+def test_a_buffer_of_the_users_is_filled_in_place_with_this_ranks_state(held, tmp_path):
+    def run(rank):
+        saved = train(build("Linear"), UNREDUCED, [rank]).state_dict()
+        dcp.save(saved, checkpoint_id=tmp_path)
+        earlier = train(build("Linear"), UNREDUCED, [9]).state_dict()["0._extra_state"]
+        buffer = torch.tensor(earlier.tolist(), dtype=torch.uint8) * (held != "zeros")
+        dcp.load({"0._extra_state": buffer}, checkpoint_id=tmp_path)
+        assert buffer.tolist() == saved["0._extra_state"].tolist()
 
     on_ranks(2, run)
 

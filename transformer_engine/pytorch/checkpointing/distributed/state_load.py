@@ -12,7 +12,7 @@ import dataclasses
 import io
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.distributed.checkpoint.metadata import (
@@ -74,10 +74,12 @@ class StateLoad:
         """A flat state dict with the user's own values wherever a planner has put others.
 
         The usual workaround for stock is a planner that puts buffers of the saved sizes into it.
+        Their bytes say nothing, as `torch.empty` may have returned the memory of an earlier state.
         """
         values = dict(flat)
+        identities = set(map(id, self._by_first_key.values()))
         for key, value in flat.items():
-            if key in self._by_first_key and origin_of(key, value) is None:
+            if key in self._by_first_key and id(value) not in identities:
                 if isinstance(value, io.BytesIO) or _is_bytes(value):
                     values[key] = self._by_first_key[key]
         return values
@@ -99,7 +101,7 @@ class StateLoad:
             origin = origin_of(key, value)
             if origin is None:
                 if key.endswith(EXTRA_STATE) and _is_bytes(value):
-                    self._unknown[key] = value  # type: ignore[assignment]
+                    self._unknown[key] = value
                 continue
             is_empty = isinstance(value, torch.Tensor) and not value.numel()
             keys = self._keys_for(key) if fills_empty_entries or not is_empty else []
@@ -210,11 +212,10 @@ class StateLoad:
         values = {key: self._value_for(key, flat) for key in self._delivered_keys(flat, read)}
         nodes = list(walk(state_dict))
         live = live_links(nodes)
-        replaced: dict[int, object] = {
-            id(value): self._own_states[key].clone()
-            for key, value in self._unknown.items()
-            if key in self._own_states
-        }
+        replaced: dict[int, object] = {}
+        for key, buffer in self._unknown.items():
+            if key in self._own_states and not _fill(buffer, self._own_states[key]):
+                replaced[id(buffer)] = self._own_states[key].clone()
         with_state: dict[int, Layer] = {}
         without_state: list[Layer] = []
         for key, value in values.items():
@@ -269,7 +270,7 @@ class StateLoad:
 def _write(target: object, value: object, link: Link | None) -> bool:
     """Write a state into an entry, which other dicts of the user's may hold too, and its layer.
 
-    Returns False if the entry cannot hold the value, or the target is no entry.
+    The target may also be a plain tensor. Returns False if it cannot hold the value.
     """
     entry = entry_in(target)
     if value is None:
@@ -277,7 +278,7 @@ def _write(target: object, value: object, link: Link | None) -> bool:
             entry.outcome = Outcome.ABSENT
         return True
     if entry is None:
-        return False
+        return _fill(target, value)
     if link and (not has_custom_extra_state(link.module()) or _is_decodable(value)):
         link.load(value)
     if entry.link:
@@ -292,6 +293,14 @@ def _write(target: object, value: object, link: Link | None) -> bool:
         entry.replace(state.to_dict() if state else {})
     else:
         entry.replace(to_tensor(state))
+    return True
+
+
+def _fill(buffer: object, value: object) -> bool:
+    """Write into a buffer of the user's in place, as DCP would, and return whether that fits."""
+    if not _is_bytes(buffer) or not _is_bytes(value) or buffer.shape != value.shape:
+        return False
+    buffer.copy_(value)
     return True
 
 
@@ -311,7 +320,7 @@ def _with_subclass_keys(state: torch.Tensor, usual: object) -> object:
     return values["version"], values | added
 
 
-def _is_bytes(value: object) -> bool:
+def _is_bytes(value: object) -> TypeGuard[torch.Tensor]:
     return type(value) is torch.Tensor and value.dtype == torch.uint8 and value.dim() == 1
 
 
