@@ -90,6 +90,30 @@ def test_on_ranks_whose_weights_differ(kind):
     on_ranks(2, run)
 
 
+@pytest.mark.parametrize("kind", ["Linear", "GroupedLinear", "ops"])
+def test_a_layer_that_gets_a_stand_in_during_a_step_in_bf16(kind):
+    """The teacher brings the ranks to a meeting, in the backward update that `te.ops` causes."""
+
+    def go_on(student, teacher):
+        validate(teacher)
+        train(student, [2], recipe=None)
+        with torch.no_grad():
+            for weight in student.parameters():
+                weight.copy_(weight.dequantize() * 2)
+        return train(student, AFTER), live_values(student)
+
+    def run(rank):
+        models = [built(kind, "ops")(0), stack("Linear")]
+        train(models[0], range(2))
+        validate(models[1])
+        torch.save([model.state_dict() for model in models], file := io.BytesIO())
+        expected = go_on(*models)
+        states = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        assert_same(go_on(*map(loaded, [built(kind, "ops")(1), stack("Linear")], states)), expected)
+
+    on_ranks(2, run)
+
+
 def test_a_layer_that_was_registered_while_idle_moves_to_its_own_amax_group():
     def run(rank):
         alone = dist.new_subgroups(1)[0]

@@ -49,7 +49,8 @@ def _register_idle_layers() -> list[LayerView]:
             del idle_layers[module]
             continue
         forward_updates, _ = backlog.missed()
-        if forward_updates == 0:
+        # The values of a stand-in will replace the layer's own, and with them the amax of a cast.
+        if forward_updates == 0 and not backlog.stand_in_keys:
             continue
         has_gradients = any(weight.grad is not None for weight in weights)
         autocasts = _autocasts_for(layer, backlog.state)
