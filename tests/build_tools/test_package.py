@@ -33,6 +33,12 @@ def test_the_installed_package_is_this_checkouts(files):
     assert [name for name, content in files.items() if (site / name).read_bytes() != content] == []
 
 
+def test_the_first_import_succeeds(tmp_path):
+    """Upstream hides an ImportError and a second attempt may pass, but PEFT asks only once."""
+    result = run("-c", "import transformer_engine; transformer_engine.pytorch.Linear", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
 def test_every_edit_to_the_package_records_a_hash():
     assert [str(edit) for edit in [*PACKAGE_EDITS, *EXTENSION_EDITS] if not edit.hashes] == []
 

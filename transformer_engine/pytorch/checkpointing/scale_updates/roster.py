@@ -24,7 +24,6 @@ import torch
 import torch.distributed as dist
 
 from ....common.recipe import Recipe
-from ...distributed import in_fp8_activation_recompute_phase
 from ...quantization import FP8GlobalStateManager as manager
 from ..format.state import (
     TENSOR_KEYS,
@@ -88,7 +87,12 @@ def note_training_autocast(recipe: Recipe, group: Group) -> None:
     of that group need not be in them together: that of a recompute, and one around another.
     """
     job = current_job()
-    if not job.backlogs or in_fp8_activation_recompute_phase():
+    if not job.backlogs:
+        return
+    # That module cannot be imported while upstream's tensors are, which import this package.
+    from ...distributed import in_fp8_activation_recompute_phase
+
+    if in_fp8_activation_recompute_phase():
         return
     if manager.is_fp8_enabled():
         outer_key = manager.get_unique_autocast_key(
