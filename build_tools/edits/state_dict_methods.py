@@ -39,7 +39,7 @@ def edits_for(file: str, cls: str, view: str, hashes: dict[str, tuple[str, ...]]
 
             def train(self, mode: bool = True):
                 """Set the training mode, as `torch.nn.Module.train` does."""
-                if mode:
+                if mode and not torch.compiler.is_compiling():
                     hooks.note_train_mode(self)
                 return super().train(mode)
 

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from ctypes.util import find_library
 from pathlib import Path
 
 import pytest
@@ -153,7 +154,7 @@ def link_to_absent(part, missing):
     absent.unlink()
 
 
-@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="this machine has a GPU driver")
+@pytest.mark.skipif(find_library("cuda") is not None, reason="this machine has a GPU driver")
 def test_an_engine_that_needs_the_driver_is_stood_in_for(cudnn, run, tmp_path):
     folder = shutil.copytree(cudnn, tmp_path / "cudnn")
     link_to_absent(folder / ENGINE, "libcuda.so.1")
