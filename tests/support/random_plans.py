@@ -81,12 +81,10 @@ class Plan:
     def has_block_weights(self):
         return self.fp8_weights and self.recipe == "block"
 
-    def rolls_a_copy_back_to_new(self):
-        """Whether a teacher that is a copy by then is loaded with a state from before it ran."""
-        events = [event for event, _ in self.events]
-        has_run = any("bf16" not in e and "validate" not in e for e in events[: self.stop])
-        is_copy = self.teacher is not None and "copy to teacher" in events
-        return self.before == "the run" and is_copy and not has_run
+    def rolls_back_into_a_copy(self):
+        """Whether the teacher has been replaced by a copy when its checkpoint is loaded."""
+        is_copied = any(event == "copy to teacher" for event, _ in self.events)
+        return self.before == "the run" and self.teacher is not None and is_copied
 
 
 def draw(seed, ranks):

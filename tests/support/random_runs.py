@@ -46,9 +46,9 @@ class Verdict:
         """What is wrong with the run, if anything."""
         ranks = len(self.warnings)
         plan = draw(self.seed, ranks)
-        # A file that one rank has written lacks what the others held, and an empty state does not
-        # say whether every rank evaluates the copy that it is loaded into.
-        may_lose_state = ranks > 1 and (plan.save == "whole" or plan.rolls_a_copy_back_to_new())
+        # A file that one rank has written lacks what the others held. A copy has no place in the
+        # ranks' reduction, and after a rollback no rank can know that the others would make one.
+        may_lose_state = ranks > 1 and (plan.save == "whole" or plan.rolls_back_into_a_copy())
         if self.error:
             return None if self.fails_unsaved else "it fails"
         if any(self.differing) and not self.warnings[0]:
