@@ -219,9 +219,11 @@ def a_bf16_model_is_fine_tuned_with_fp8_weights(run):
 
 @program()
 def entries_are_kept_and_the_model_is_deleted(run):
-    dcp.save(run.trained().state_dict(), checkpoint_id=run.folder)
-    model = run.trained()
-    run.entries = [value for key, value in run.dcp_loaded(model).items() if "_extra" in key]
+    # On stock, only the very pickles that were saved are certain to have the saved length.
+    state = (model := run.trained()).state_dict()
+    dcp.save(state, checkpoint_id=run.folder)
+    dcp.load(state, checkpoint_id=run.folder)
+    run.entries = [value for key, value in state.items() if "_extra" in key]
     return weights_of(model)
 
 
