@@ -7,6 +7,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 
 from ...format.unpickling import PersistentId, Record
@@ -52,7 +53,8 @@ class FileRange:
 
     def read_all(self) -> torch.Tensor:
         """All of the bytes, once they have been compared with the checksum."""
-        data = torch.empty(self.nbytes, dtype=torch.uint8)
+        # PyTorch aligns its memory, so glibc may fail to use a freed block of the same size again.
+        data = torch.from_numpy(np.empty(self.nbytes, np.uint8))
         # Remote storage returns a copy of what it is asked for, so it is not asked for all at once.
         step = 8 * block_bytes(self.file)
         for start in range(0, self.nbytes, step):
