@@ -105,6 +105,8 @@ def _with_entries(value: object, layer: LayerState, state_dict: StateDict, prefi
 def _may_hold_fp8_state(value: object) -> TypeGuard[torch.Tensor]:
     if type(value) is not torch.Tensor or value.dtype != torch.uint8 or value.dim() != 1:
         return False
+    if value is _latest_result.get():
+        return True
     # A subclass's own pickle changes its size with the state that is in it.
     return not value.numel() or is_tensor_form(value) or bool(value[0] == pickle.PROTO[0])
 
