@@ -11,6 +11,7 @@ never makes a tensor ours, and only confirms that a declared shard has not been 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import re
 import weakref
@@ -82,7 +83,7 @@ class Roles:
         search = _Search(flat, origins)
         weights = search.weights()
         if weights:
-            roles.followers = search.optimizer_keys() - weights.keys()
+            roles.followers = search.optimizer_keys - weights.keys()
         roles.weights = {key: _if_shard(flat[key], split) for key, split in weights.items()}
         splits = [split for origin in origins.values() for split in origin.splits.values()]
         group = largest_group([*splits, *filter(None, weights.values())])
@@ -177,8 +178,6 @@ class _Search:
             self._add_layer(layer)
         self._add_optimizer_states()
         self._by_address.pop(0, None)
-        # The prefix of each optimizer's keys.
-        self._optimizers = {match[1] for match in map(_PARAM_GROUPS.match, flat) if match}
 
     def _add_layer(self, layer: torch.nn.Module) -> None:
         splits = splits_of(layer)
@@ -198,19 +197,23 @@ class _Search:
                     addresses = map(address, list(state.values()))
                     self._by_address.update(dict.fromkeys(addresses, self._by_identity[id(weight)]))
 
+    @functools.cached_property
+    def _optimizer_prefixes(self) -> set[str]:
+        return {match[1] for match in map(_PARAM_GROUPS.match, self._flat) if match}
+
+    @functools.cached_property
     def optimizer_keys(self) -> set[str]:
         """The keys of the tensors that are an optimizer's state, for any parameter."""
-        prefixes = tuple(f"{prefix}state." for prefix in self._optimizers)
+        prefixes = tuple(f"{prefix}state." for prefix in self._optimizer_prefixes)
         return {key for key in self._tensors if key.startswith(prefixes)}
 
     def weights(self) -> Weights:
         """The keys that have been found, each with its layer's declaration."""
         if not self._states and not self._by_identity:
             return {}
-        optimizer_keys = self.optimizer_keys()
-        model_keys = [key for key in self._tensors if key not in optimizer_keys]
+        model_keys = [key for key in self._tensors if key not in self.optimizer_keys]
         weights = self._model_weights(model_keys)
-        for prefix in self._optimizers:
+        for prefix in self._optimizer_prefixes:
             weights.update(self._optimizer_state(prefix, model_keys, weights))
         return weights
 

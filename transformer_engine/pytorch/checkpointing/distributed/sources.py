@@ -60,6 +60,11 @@ def without_data(stored: STORAGE_TYPES) -> STORAGE_TYPES:
     return dataclasses.replace(stored, chunks=[])
 
 
+def _is_whole_of(stored: TensorStorageMetadata, shard: torch.Tensor, split: Split | None) -> bool:
+    """Whether a stored tensor has the shape of a split tensor's shards together."""
+    return split is not None and stored.size == split.whole_shape(shard.shape) != shard.shape
+
+
 class Sources:
     """Where this rank finds the values of one load.
 
@@ -93,11 +98,7 @@ class Sources:
         if not isinstance(stored, TensorStorageMetadata) or not isinstance(value, torch.Tensor):
             return None
         if key not in self.layout.joined:
-            return (
-                1
-                if split and stored.size == split.whole_shape(value.shape) != value.shape
-                else None
-            )
+            return 1 if _is_whole_of(stored, value, split) else None
         dim, sections, size = self.layout.joined[key]
         if declares_its_shards(value) or value.dim() <= dim:
             return None
@@ -157,7 +158,7 @@ class Sources:
         if split and isinstance(value, torch.Tensor) and isinstance(stored, TensorStorageMetadata):
             if split.dim is None and source == key:
                 self._whole_sums.append(key)
-            elif stored.size == split.whole_shape(value.shape) != value.shape:
+            elif _is_whole_of(stored, value, split):
                 self._has_whole_weights = True
                 return _view_of_part(key, source, stored, split, value.shape)
             elif stored.size == value.shape and source == key:
