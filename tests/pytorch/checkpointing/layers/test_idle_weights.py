@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import transformer_engine.pytorch as te
 
-from support.cpu_training import assert_same, live_values, new_process, on_ranks
+from support.cpu_training import assert_same, live_values, new_process, on_ranks, through_a_file
 from support.small_runs import (
     AFTER,
     RECIPE,
@@ -106,9 +106,8 @@ def test_a_layer_that_gets_a_stand_in_during_a_step_in_bf16(kind):
         models = [built(kind, "ops")(0), stack("Linear")]
         train(models[0], range(2))
         validate(models[1])
-        torch.save([model.state_dict() for model in models], file := io.BytesIO())
+        states = through_a_file([model.state_dict() for model in models])
         expected = go_on(*models)
-        states = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
         assert_same(go_on(*map(loaded, [built(kind, "ops")(1), stack("Linear")], states)), expected)
 
     on_ranks(2, run)

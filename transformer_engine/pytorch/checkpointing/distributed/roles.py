@@ -20,7 +20,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..format.forms import is_tensor_form, is_wrapped
+from ..format.forms import is_bytes, is_tensor_form, is_wrapped
 from ..format.layout import EXTRA_STATE
 from ..format.state import ranks_in_job, this_rank
 from ..layers.fp8_weights import address, local
@@ -111,8 +111,12 @@ def origin_of(key: str, value: object) -> Origin | None:
     if isinstance(origin := vars(value).get("te_origin"), Origin):
         return origin
     # A stager or a file leaves only the bytes.
-    is_bytes = type(value) is torch.Tensor and value.dtype == torch.uint8 and value.dim() == 1
-    if key.endswith(EXTRA_STATE) and is_bytes and not value.is_meta and is_tensor_form(value):
+    if (
+        key.endswith(EXTRA_STATE)
+        and is_bytes(value)
+        and not value.is_meta
+        and is_tensor_form(value)
+    ):
         return USUAL_ORIGIN
     return None
 

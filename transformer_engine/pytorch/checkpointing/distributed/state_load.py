@@ -12,7 +12,7 @@ import dataclasses
 import io
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.metadata import (
@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from ..format import rank_states
-from ..format.forms import decode, is_wrapped, no_state, to_tensor
+from ..format.forms import decode, is_bytes, is_wrapped, no_state, to_tensor
 from ..format.layout import EXTRA_STATE
 from ..format.state import ALL_KEYS, ExtraStateError, check_size, damaged
 from ..layers.fp8_weights import address
@@ -80,7 +80,7 @@ class StateLoad:
         identities = set(map(id, self._by_first_key.values()))
         for key, value in flat.items():
             if key in self._by_first_key and id(value) not in identities:
-                if isinstance(value, io.BytesIO) or _is_bytes(value):
+                if isinstance(value, io.BytesIO) or is_bytes(value):
                     values[key] = self._by_first_key[key]
         return values
 
@@ -100,7 +100,7 @@ class StateLoad:
         for key, value in flat.items():
             origin = origin_of(key, value)
             if origin is None:
-                if key.endswith(EXTRA_STATE) and _is_bytes(value):
+                if key.endswith(EXTRA_STATE) and is_bytes(value):
                     self._unknown[key] = value
                 continue
             is_empty = isinstance(value, torch.Tensor) and not value.numel()
@@ -298,7 +298,7 @@ def _write(target: object, value: object, link: Link | None) -> bool:
 
 def _fill(buffer: object, value: object) -> bool:
     """Write into a buffer of the user's in place, as DCP would, and return whether that fits."""
-    if not _is_bytes(buffer) or not _is_bytes(value) or buffer.shape != value.shape:
+    if not is_bytes(buffer) or not is_bytes(value) or buffer.shape != value.shape:
         return False
     buffer.copy_(value)
     return True
@@ -318,10 +318,6 @@ def _with_subclass_keys(state: torch.Tensor, usual: object) -> object:
         return state
     values = decoded.to_dict()
     return values["version"], values | added
-
-
-def _is_bytes(value: object) -> TypeGuard[torch.Tensor]:
-    return type(value) is torch.Tensor and value.dtype == torch.uint8 and value.dim() == 1
 
 
 def _is_decodable(value: object) -> bool:

@@ -113,6 +113,11 @@ def is_wrapped(value: object) -> TypeGuard[tuple[int, Values]]:
     return isinstance(value, tuple) and len(value) == 2 and is_native(value[1])
 
 
+def is_bytes(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether a value is a plain row of bytes, as the tensor form and the pickle form are."""
+    return type(value) is torch.Tensor and value.dtype == torch.uint8 and value.dim() == 1
+
+
 def is_tensor_form(tensor: torch.Tensor) -> bool:
     """Whether a tensor of one dimension starts as the tensor form does."""
     return tensor[: len(TENSOR_MAGIC)].tolist() == list(TENSOR_MAGIC)

@@ -88,4 +88,4 @@ class LayerState(LayerView):
 
     def was_loaded(self) -> bool:
         """Whether a checkpoint has been loaded into the layer, with or without FP8 state."""
-        return self.records.registration.clock is not None
+        return self.records.registration.was_loaded()

@@ -56,7 +56,7 @@ def note_weights_alone(layer: LayerView, weights_load: Load) -> None:
     """Remember to warn, should a layer turn out to need the state that a load did not have."""
     records = layer.records
     records.last_load.note_weights_alone(weights_load)
-    if records.registration.clock is None:
+    if not records.registration.was_loaded():
         records.registration.note_checkpoint(layer.metas(), layer.has_run())
     if records.last_load.given is Given.WEIGHTS_ALONE:
         records.lifecycle.expect_pass()

@@ -120,7 +120,7 @@ def trains_only_loaded_layers() -> bool:
         layer: LayerView = module._fp8_state()
         if not module.training or layer.has_frozen_weights() or not layer.delayed_slot_counts():
             continue
-        if layer.records.registration.clock is not None:
+        if layer.records.registration.was_loaded():
             has_loaded_layers = True
         elif layer.records.built_in is current_job().identity:
             return False

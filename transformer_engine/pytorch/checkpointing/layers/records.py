@@ -60,7 +60,7 @@ class Records:
             "lacks_state": load is not None and load.has_weights,
             "is_copy": self.registration.is_copy,
             "missed": None if backlog is None else backlog.missed(),
-            "was_loaded": self.registration.clock is not None,
+            "was_loaded": self.registration.was_loaded(),
             "trains": self.training.trains(),
             "may_train": self.training.role is Role.MAY_TRAIN,
             "parked": None if self.parked is None else tuple(self.parked),

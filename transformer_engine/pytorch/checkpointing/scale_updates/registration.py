@@ -50,6 +50,10 @@ class Registration:
         if any(map(places.places_of, metas)):
             self.clock.is_rollback = True
 
+    def was_loaded(self) -> bool:
+        """Whether a checkpoint has been loaded into the layer, with or without FP8 state."""
+        return self.clock is not None
+
     def note_empty_state(self, metas: list[Meta]) -> None:
         """Called when the layer has been reset. No update reaches it until its next pass."""
         self._set_backlog(None)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 
 from ...export import is_in_onnx_export_mode
-from ..format.forms import chosen_format, is_native, is_tensor_form, to_tensor
+from ..format.forms import chosen_format, is_bytes, is_native, is_tensor_form, to_tensor
 from ..format.layout import EXTRA_STATE
 from ..format.state import ALL_KEYS, FP8State, Values, ranks_in_job
 from ..layers.layer_state import Layer, LayerState, cached_by_class
@@ -103,7 +103,7 @@ def _with_entries(value: object, layer: LayerState, state_dict: StateDict, prefi
 
 
 def _may_hold_fp8_state(value: object) -> TypeGuard[torch.Tensor]:
-    if type(value) is not torch.Tensor or value.dtype != torch.uint8 or value.dim() != 1:
+    if not is_bytes(value):
         return False
     if value is _latest_result.get():
         return True
