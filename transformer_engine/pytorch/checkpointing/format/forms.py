@@ -274,10 +274,16 @@ def _header(**values: Any) -> bytes:
     return TENSOR_MAGIC + text.encode().ljust(length - 1) + b"\n"
 
 
+@functools.lru_cache(maxsize=16)
+def _read_header(text: bytes) -> Values:
+    """Callers share the result, so they must not change it."""
+    return json.loads(text.decode().rstrip())
+
+
 def _decode_tensor_form(data: bytes) -> FP8State:
     try:
         header_end = data.index(b"\n", len(TENSOR_MAGIC), _LONGEST_HEADER)
-        saved = json.loads(data[len(TENSOR_MAGIC) : header_end].decode().rstrip())
+        saved = {**_read_header(data[len(TENSOR_MAGIC) : header_end])}
         floats = memoryview(data)[header_end + 1 :]
         # Version 1 had no checksum. If damage turns a later version into 1, four bytes are left
         # over. The version is trusted only afterwards, so that damage is not called a newer format.
@@ -322,7 +328,7 @@ def to_pickle(
     `num_gemms` is the number of a module's matrix products, or None for a fusible operation, whose
     pickle has another layout. `custom_recipe` is pickled in place of the recipe in the state.
     """
-    recipe = custom_recipe or build_recipe(state.recipe)
+    recipe = custom_recipe or _recipe_for_pickle(**state.recipe)
     tensors = {key: _for_pickle(tensor) for key, tensor in state.tensors.items()}
     content: Values = {}
     if num_gemms is None:
@@ -339,6 +345,12 @@ def to_pickle(
         content = {"recipe": recipe, **tensors, "extra_fp8_variables": variables}
     content[FIELDS_KEY] = state.plain_values()
     return _tensor_with_checksum([pickle.dumps(content), _PICKLE_CHECKSUM_MARK])
+
+
+# Building a recipe is slow, and the modules of a model have the same one.
+@functools.lru_cache(typed=True)
+def _recipe_for_pickle(**description: Any) -> Recipe:
+    return build_recipe(description)
 
 
 @dataclasses.dataclass
@@ -358,9 +370,8 @@ def _for_pickle(tensor: torch.Tensor) -> _Call:
     storage = _Call(torch.storage._load_from_bytes, (data,))
     shape = tuple(tensor.shape)
     strides = (*shape[1:], 1)
-    return _Call(
-        torch._utils._rebuild_tensor_v2, (storage, 0, shape, strides, False, OrderedDict())
-    )
+    hooks = _Call(OrderedDict, ())
+    return _Call(torch._utils._rebuild_tensor_v2, (storage, 0, shape, strides, False, hooks))
 
 
 @functools.cache
