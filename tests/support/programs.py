@@ -127,6 +127,15 @@ def a_rollback(run):
     return run.resumes(run.dcp_loaded(model), expected, model)
 
 
+@program()
+def a_rollback_through_a_kept_state_dict(run):
+    state = (model := run.trained()).state_dict()
+    dcp.save(state, checkpoint_id=run.folder)
+    expected = run.train(model)
+    dcp.load(state, checkpoint_id=run.folder)
+    return run.resumes(state, expected, model)
+
+
 @program(OTHER_SIZE)
 def a_rollback_to_step_0(run):
     dcp.save((model := run.fresh()).state_dict(), checkpoint_id=run.folder)
