@@ -1,6 +1,7 @@
 """FP8 weights may be cast while their layer is idle after a resume, by an optimizer or by hand."""
 
 import io
+import itertools
 
 import pytest
 import torch
@@ -138,6 +139,41 @@ def test_a_layer_that_was_registered_while_idle_moves_to_its_own_amax_group():
         assert_same(go_on(loaded(built("Linear", "Linear")(1), state)), expected)
 
     on_ranks(2, run)
+
+
+@pytest.mark.parametrize("kind", ["Linear", "GroupedLinear", "ops"])
+def test_an_idle_layer_finds_its_amax_group_among_several(kind):
+    """Its group is larger or smaller than that of its neighbour, or has the same ranks."""
+
+    def step(model, optimizer, number, groups):
+        outputs = inputs = batch(number)
+        for layer, group in zip(model, groups):
+            # The second layer is idle in the first step after the save, and the next is in BF16.
+            with te.autocast(number != 3, recipe=RECIPE, amax_reduction_group=group):
+                if number != 2 or layer is not model[1]:
+                    outputs = outputs + layer(outputs)
+        outputs.float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return inputs.grad
+
+    def play(model, numbers, groups):
+        optimizer = torch.optim.SGD(model.parameters(), 0.03, foreach=False)
+        return [step(model, optimizer, number, groups) for number in numbers], live_values(model)
+
+    def run(rank):
+        alone = dist.new_subgroups(1)[0]
+        pair = dist.new_subgroups(2)[0]
+        for neighbours, own in itertools.permutations([alone, pair, None, dist.group.WORLD], 2):
+            groups = [neighbours, own, own]
+            model = built("Linear", kind, "Linear")(0)
+            play(model, range(2), groups)
+            state = through_a_file(model.state_dict())
+            expected = play(model, range(2, 6), groups)
+            model = loaded(built("Linear", kind, "Linear")(1), state)
+            assert_same(play(model, range(2, 6), groups), expected)
+
+    on_ranks(4, run)
 
 
 @pytest.mark.parametrize("kind", ["Linear", "LayerNormMLP", "GroupedLinear", "ops"])

@@ -243,11 +243,17 @@ class Registration:
             return False
         if not places.is_reduced(state.recipe.get("reduce_amax", True), group):
             return True
-        for key in places.keys_of_recipe(state):
+        place = self.reserved_in(group)
+        return place is not None and (is_certain_to_train or not place.is_shared)
+
+    def reserved_in(self, group: Group) -> Place | None:
+        """Return the forward place that an amax group keeps for a loaded layer, if it has one."""
+        assert self.backlog is not None
+        for key in places.keys_of_recipe(self.backlog.state):
             reserved = self.reserved.get(places.buffer_key_for("fwd", key))
             if reserved and reserved[0].is_current() and places.recipe_and_group(key)[1] is group:
-                return is_certain_to_train or not reserved[0].is_shared
-        return False
+                return reserved[0]
+        return None
 
     def register_early(self, metas: list[Meta]) -> None:
         """Register a layer that has not run. Its first pass may move it to another group."""
