@@ -96,6 +96,12 @@ EARLY_STEP = (
     " has missed scale updates, so the resume is not exact. Run every module in FP8 in the first"
     " step, or set unused gradients to None."
 )
+LATE_GROUP = (
+    "{} has FP8 weights, and its te.autocast was not entered in the first step after the resume. A"
+    " checkpoint does not name that amax group, so its scales were updated in a smaller one, and"
+    " the resume may not be exact. Enter every te.autocast in that step, even if its layers are"
+    " idle."
+)
 ROUNDED_WEIGHTS = (
     "FP8 weights such as {!r} are rounded anew, so the resume is not exact: {}. Save a sharded"
     " state dict, and load it into the model's own on as many ranks."

@@ -141,39 +141,55 @@ def test_a_layer_that_was_registered_while_idle_moves_to_its_own_amax_group():
     on_ranks(2, run)
 
 
+def train_in_groups(model, steps, groups, enters_idle_autocast=True):
+    """Each layer has its amax group. The second is idle in step 2, and step 3 is in BF16."""
+    seen = []
+    optimizer = torch.optim.SGD(model.parameters(), 0.03, foreach=False)
+    for step in steps:
+        outputs = inputs = batch(step)
+        for layer, group in zip(model, groups):
+            is_idle = step == 2 and layer is model[1]
+            if is_idle and not enters_idle_autocast:
+                continue
+            with te.autocast(step != 3, recipe=RECIPE, amax_reduction_group=group):
+                outputs = outputs if is_idle else outputs + layer(outputs)
+        outputs.float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        seen.append(inputs.grad)
+    return seen, live_values(model)
+
+
 @pytest.mark.parametrize("kind", ["Linear", "GroupedLinear", "ops"])
 def test_an_idle_layer_finds_its_amax_group_among_several(kind):
     """Its group is larger or smaller than that of its neighbour, or has the same ranks."""
 
-    def step(model, optimizer, number, groups):
-        outputs = inputs = batch(number)
-        for layer, group in zip(model, groups):
-            # The second layer is idle in the first step after the save, and the next is in BF16.
-            with te.autocast(number != 3, recipe=RECIPE, amax_reduction_group=group):
-                if number != 2 or layer is not model[1]:
-                    outputs = outputs + layer(outputs)
-        outputs.float().square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return inputs.grad
-
-    def play(model, numbers, groups):
-        optimizer = torch.optim.SGD(model.parameters(), 0.03, foreach=False)
-        return [step(model, optimizer, number, groups) for number in numbers], live_values(model)
-
     def run(rank):
         alone = dist.new_subgroups(1)[0]
         pair = dist.new_subgroups(2)[0]
-        for neighbours, own in itertools.permutations([alone, pair, None, dist.group.WORLD], 2):
-            groups = [neighbours, own, own]
-            model = built("Linear", kind, "Linear")(0)
-            play(model, range(2), groups)
+        for groups in itertools.permutations([alone, pair, None, dist.group.WORLD], 2):
+            model = built("Linear", kind)(0)
+            train_in_groups(model, range(2), groups)
             state = through_a_file(model.state_dict())
-            expected = play(model, range(2, 6), groups)
-            model = loaded(built("Linear", kind, "Linear")(1), state)
-            assert_same(play(model, range(2, 6), groups), expected)
+            expected = train_in_groups(model, range(2, 6), groups)
+            model = loaded(built("Linear", kind)(1), state)
+            assert_same(train_in_groups(model, range(2, 6), groups), expected)
 
     on_ranks(4, run)
+
+
+@pytest.mark.parametrize("kind", ["Linear", "GroupedLinear", "ops"])
+def test_an_idle_layer_whose_larger_amax_group_shows_too_late_warns(kind):
+    def run(rank):
+        groups = [dist.new_subgroups(1)[0], None]
+        model = built("Linear", kind)(0)
+        train_in_groups(model, range(2), groups)
+        state = through_a_file(model.state_dict())
+        model = loaded(built("Linear", kind)(1), state)
+        with pytest.warns(te.InexactResumeWarning, match="Enter every te.autocast"):
+            train_in_groups(model, range(2, 6), groups, enters_idle_autocast=False)
+
+    on_ranks(2, run)
 
 
 @pytest.mark.parametrize("kind", ["Linear", "LayerNormMLP", "GroupedLinear", "ops"])

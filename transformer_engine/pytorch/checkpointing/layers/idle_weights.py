@@ -30,7 +30,7 @@ class _Autocast(NamedTuple):
 
     def size(self) -> int:
         """The number of ranks in its group."""
-        return ranks_in_job() if self.group is None else self.group.size()
+        return places.size_of(self.group)
 
     def contains(self, other: _Autocast) -> bool:
         """Whether its group has every rank of the other's."""
@@ -76,7 +76,7 @@ def _register_idle_layers() -> list[LayerView]:
         has_gradients = any(weight.grad is not None for weight in weights)
         autocast = _autocast_for(layer, backlog.state)
         if autocast is not None and registration.may_register_alone(autocast.group, has_gradients):
-            _register(layer, autocast)
+            _register(layer, backlog.state, autocast)
         elif has_gradients:
             left_behind.append(layer)
     return left_behind
@@ -111,8 +111,9 @@ def _autocasts_with_its_recipe(layer: LayerView, state: FP8State) -> list[_Autoc
     return [_Autocast(*arguments[key]) for key in keys]
 
 
-def _register(layer: LayerView, autocast: _Autocast) -> None:
+def _register(layer: LayerView, state: FP8State, autocast: _Autocast) -> None:
     """Do what the first FP8 pass would, short of running."""
+    reduces_amaxes = state.recipe.get("reduce_amax", True)
     outer = manager.get_autocast_state()
     manager.set_autocast_state((True, False, autocast.recipe, autocast.group, False, False))
     try:
@@ -120,6 +121,6 @@ def _register(layer: LayerView, autocast: _Autocast) -> None:
         with torch.enable_grad(), layer.setting_up_early():
             layer.set_up()
             tied_weights.restore(layer, in_pass=False)
-            layer.records.registration.register_early(layer.metas())
+            layer.records.registration.register_early(layer.metas(), reduces_amaxes)
     finally:
         manager.set_autocast_state(outer)

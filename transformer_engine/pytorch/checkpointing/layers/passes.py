@@ -8,7 +8,14 @@ from ..format.state import ExtraStateError, slot_counts
 from ..job import current_job
 from ..scale_updates.buffers import copy_into
 from ..scale_updates.evaluation import Role
-from ..warnings import COPY_ROLLED_BACK, EVALUATED, NO_STATE, InexactResumeWarning, warn_once
+from ..warnings import (
+    COPY_ROLLED_BACK,
+    EVALUATED,
+    LATE_GROUP,
+    NO_STATE,
+    InexactResumeWarning,
+    warn_once,
+)
 from . import checks, fp8_weights, tied_weights
 from .lifecycle import Phase
 from .view import ATTENTION, LayerView, living_layers
@@ -95,6 +102,8 @@ def begin_delayed_pass(layer: LayerView, with_gradients: bool) -> None:
     if records.lifecycle.awaits_pass:
         if records.registration.departs_from_its_checkpoint():
             warn_once(COPY_ROLLED_BACK, layer.title(), at=records.last_load.at)
+        if records.registration.was_early_in_a_smaller_group():
+            warn_once(LATE_GROUP, layer.title(), at=records.last_load.at)
         tied_weights.restore(layer, in_pass=True)
         records.lifecycle.note_fp8_pass()
         records.registration.register(layer.metas())

@@ -193,6 +193,11 @@ def keys_of_recipe(state: FP8State) -> list[str]:
     ]
 
 
+def size_of(group: Group) -> int:
+    """Return the number of ranks in an amax group. None stands for the whole job."""
+    return dist.get_world_size(group) if ranks_in_job() > 1 else 1
+
+
 def is_reduced(reduce_amax: bool, group: Group) -> bool:
     """Whether an update starts a collective, given the recipe's setting and the amax group."""
-    return reduce_amax and ranks_in_job() > 1 and dist.get_world_size(group) > 1
+    return reduce_amax and size_of(group) > 1

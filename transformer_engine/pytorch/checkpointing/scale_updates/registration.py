@@ -31,6 +31,8 @@ class Registration:
     is_held_back: bool = False
     # Whether it was registered without a pass, under a recipe and group that a pass has to confirm.
     is_early: bool = False
+    # The size of that group, until the pass. It outlasts an operation's reset, as its weights do.
+    early_group_size: int | None = None
     # The clock of the latest load, which any pass of the layer starts, even if it has no state.
     clock: Clock | None = None
     backlog: Backlog | None = None
@@ -47,6 +49,7 @@ class Registration:
         """Called when the layer is loaded from a checkpoint, whatever that holds for it."""
         self.clock = Clock.of_present_load(layer_has_run)
         self.is_held_back = False
+        self.early_group_size = None
         if any(map(places.places_of, metas)):
             self.clock.is_rollback = True
 
@@ -222,6 +225,7 @@ class Registration:
 
     def register(self, metas: list[Meta]) -> None:
         """Register the layer under the open autocast, unless it is registered or is a copy."""
+        self.early_group_size = None
         # A layer that is back from another recipe has new buffers, which no update reaches.
         has_new_buffers = any(places.places_of(m) and not places.is_updated(m) for m in metas)
         if self.is_early or has_new_buffers:
@@ -255,11 +259,19 @@ class Registration:
                 return reserved[0]
         return None
 
-    def register_early(self, metas: list[Meta]) -> None:
+    def register_early(self, metas: list[Meta], reduces_amaxes: bool) -> None:
         """Register a layer that has not run. Its first pass may move it to another group."""
         self.release_copy(metas)
         self.register(metas)
         self.is_early = True
+        if reduces_amaxes:
+            self.early_group_size = places.size_of(manager.get_fp8_group())
+
+    def was_early_in_a_smaller_group(self) -> bool:
+        """Whether the open autocast shows that updates have left out ranks of the layer's group."""
+        if self.early_group_size is None:
+            return False
+        return self.early_group_size < places.size_of(manager.get_fp8_group())
 
     def _take_places(self, meta: Meta) -> None:
         buffer_keys = meta[POSITIONS][1::2]
