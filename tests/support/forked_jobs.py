@@ -53,6 +53,8 @@ def run_rank(job, rank, port):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(job["ranks"]), LOCAL_RANK="0")
     # NCCL lets ranks share a GPU if it takes them to be on different hosts.
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
+    # PyTorch renews its thread pool after a fork, and aborts if two threads start that at once.
+    torch.set_num_threads(1)
     sys.argv = job["command"]
     with contextlib.nullcontext() if torch.cuda.is_available() else without_a_gpu():
         if sys.argv[0] == "pytest":
