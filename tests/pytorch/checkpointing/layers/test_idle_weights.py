@@ -1,6 +1,5 @@
 """FP8 weights may be cast while their layer is idle after a resume, by an optimizer or by hand."""
 
-import io
 import itertools
 
 import pytest
@@ -39,11 +38,9 @@ def assert_resumes(build, steps, has_optimizer):
 
     model = build(0)
     train(model, range(2))
-    file = io.BytesIO()
-    torch.save(model.state_dict(), file)
+    state = through_a_file(model.state_dict())
     expected = go_on(model)
-    file.seek(0)
-    assert_same(go_on(loaded(build(1), torch.load(file, weights_only=False))), expected)
+    assert_same(go_on(loaded(build(1), state)), expected)
 
 
 def built(*kinds, built_under=RECIPE):
@@ -203,11 +200,9 @@ def test_a_cast_after_the_first_evaluation_keeps_its_amax(kind):
 
     model = built(kind)(0)
     train(model, range(2))
-    file = io.BytesIO()
-    torch.save(model.state_dict(), file)
+    checkpoint = through_a_file(model.state_dict())
     expected_state, *expected = go_on(model)
-    file.seek(0)
-    state, *actual = go_on(loaded(built(kind)(1), torch.load(file, weights_only=False)))
+    state, *actual = go_on(loaded(built(kind)(1), checkpoint))
     assert_same(actual, expected)
     keys = [key for key in state if key.endswith("_extra_state")]
     assert_same([state[key] for key in keys], [expected_state[key] for key in keys])
